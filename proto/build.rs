@@ -1,0 +1,5 @@
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    tonic_prost_build::configure().compile_fds(protox::compile(["rescind.proto"], ["proto"])?)?;
+    Ok(())
+}
