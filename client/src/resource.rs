@@ -1,0 +1,184 @@
+//! A database as the coordinator sees it: something to describe, and to hand phase-two work to.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use rescind_proto::{Attach, work::Job, work_result};
+use tokio::{
+    runtime::Handle,
+    sync::{Notify, watch},
+    task::JoinHandle,
+};
+use tracing::Instrument;
+
+use crate::{
+    Error, ErrorKind, Rescind,
+    link::{Link, Shared},
+};
+
+const RETRY_EVERY: Duration = Duration::from_secs(1);
+
+pub(crate) trait Resource: Send + Sync + 'static {
+    /// What to tell the cluster with this id.
+    fn describe(&self, cluster: u64) -> BoxFuture<'_, Result<Attach, Error>>;
+
+    fn work(&self, job: Job) -> BoxFuture<'_, work_result::Result>;
+
+    /// Resolves when the pool closes.
+    fn closed(&self) -> BoxFuture<'_, ()>;
+}
+
+/// Keeps a resource on offer to the coordinator, until it closes or this is dropped.
+pub(crate) struct Attachment {
+    link: Link,
+    number: u64,
+    attached: Arc<Attached>,
+    task: OnceLock<JoinHandle<()>>,
+}
+
+pub(crate) struct Attached {
+    resource: Arc<dyn Resource>,
+    status: watch::Sender<Status>,
+    stale: Notify,
+}
+
+#[derive(Clone)]
+enum Status {
+    Trying,
+    Ready { cluster: u64 },
+    Failed(Error),
+    Closed,
+}
+
+impl Rescind {
+    pub(crate) fn attach(&self, resource: Arc<dyn Resource>) -> Attachment {
+        let status = watch::Sender::new(Status::Trying);
+        let attached = Arc::new(Attached { resource, status, stale: Notify::new() });
+        let number = self.link.next_number();
+        self.link.enlist(number, attached.clone());
+        let attachment = Attachment { link: self.link.clone(), number, attached, task: OnceLock::new() };
+        attachment.start();
+        attachment
+    }
+}
+
+impl Attachment {
+    /// The cluster's id, once it has accepted the database. After a failure it tries again at once.
+    pub async fn ready(&self) -> Result<u64, Error> {
+        let status = self.attached.status.borrow().clone();
+        match status {
+            Status::Ready { cluster } => return Ok(cluster),
+            Status::Failed(_) => self.refresh(),
+            Status::Trying | Status::Closed => self.start(),
+        }
+        let mut status = self.attached.status.subscribe();
+        match status.wait_for(|status| !matches!(status, Status::Trying)).await.as_deref() {
+            Ok(Status::Ready { cluster }) => Ok(*cluster),
+            Ok(Status::Failed(error)) => Err(error.clone()),
+            _ => Err(sqlx::Error::PoolClosed.into()),
+        }
+    }
+
+    /// Describes the database again, as after a failover. [`Self::ready`] waits for that.
+    pub fn refresh(&self) {
+        self.attached.refresh();
+    }
+
+    fn start(&self) {
+        if let Ok(runtime) = Handle::try_current() {
+            let keep = || self.attached.clone().keep(Arc::clone(&self.link), self.number);
+            self.task.get_or_init(|| runtime.spawn(keep()));
+        }
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.task.get().into_iter().for_each(JoinHandle::abort);
+        self.link.detach(self.number);
+    }
+}
+
+impl Attached {
+    pub fn refresh(&self) {
+        self.status.send_if_modified(|status| {
+            let open = !matches!(status, Status::Closed);
+            if open {
+                *status = Status::Trying;
+            }
+            open
+        });
+        self.stale.notify_one();
+    }
+
+    pub async fn work(attached: Option<Arc<Self>>, job: Job) -> work_result::Result {
+        let Some(attached) = attached else {
+            return work_result::Result::Failed("the service has let go of this database".into());
+        };
+        let span = match &job {
+            Job::Undo(undo) => {
+                let (xid, trace_id) = (undo.xid.unwrap_or_default(), hex::encode(&undo.trace_id));
+                tracing::info_span!("rescind.undo", %xid, trace_id, branches = undo.branches.len())
+            }
+            Job::Discard(discard) => tracing::debug_span!("rescind.discard", records = discard.records.len()),
+            Job::Inspect(_) | Job::Describe(_) => tracing::Span::none(),
+        };
+        let work = async {
+            #[cfg(feature = "failpoints")]
+            let undoes = if let Job::Undo(undo) = &job { undo.xid } else { None };
+            failpoint!(UndoReceived, undoes);
+            let result = attached.resource.work(job).await;
+            failpoint!(UndoFinished, undoes);
+            result
+        };
+        let work = AssertUnwindSafe(work).catch_unwind().instrument(span);
+        work.await.unwrap_or_else(|_| work_result::Result::Failed("the service panicked".into()))
+    }
+
+    async fn keep(self: Arc<Self>, shared: Arc<Shared>, number: u64) {
+        // Also when the task is aborted, or its runtime stops: nobody may wait for it after that.
+        struct Leave<'a>(&'a Attached, &'a Arc<Shared>, u64);
+        impl Drop for Leave<'_> {
+            fn drop(&mut self) {
+                self.0.status.send_replace(Status::Closed);
+                self.1.detach(self.2);
+            }
+        }
+        let _leave = Leave(&self, &shared, number);
+        tokio::select! {
+            () = self.resource.closed() => {}
+            () = self.offer_for_ever(&shared, number) => {}
+        }
+    }
+
+    async fn offer_for_ever(&self, shared: &Arc<Shared>, number: u64) {
+        let mut reported = false;
+        loop {
+            match self.offer(shared, number).await {
+                Ok(cluster) => {
+                    reported = false;
+                    self.status.send_replace(Status::Ready { cluster });
+                    self.stale.notified().await;
+                }
+                Err(error) => {
+                    if error.kind() != ErrorKind::Unavailable && !std::mem::replace(&mut reported, true) {
+                        tracing::warn!(%error, "a database is not attached yet; trying again");
+                    }
+                    self.status.send_replace(Status::Failed(error));
+                    let _ = tokio::time::timeout(RETRY_EVERY, self.stale.notified()).await;
+                }
+            }
+        }
+    }
+
+    async fn offer(&self, shared: &Arc<Shared>, number: u64) -> Result<u64, Error> {
+        let cluster = shared.connect().await?;
+        let attach = self.resource.describe(cluster).await?;
+        shared.attach(number, cluster, attach).await?;
+        Ok(cluster)
+    }
+}
