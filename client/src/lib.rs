@@ -18,10 +18,12 @@ mod context;
 mod error;
 #[cfg(feature = "failpoints")]
 pub mod failpoint;
+mod layer;
 mod link;
 #[doc(hidden)]
 pub mod protocol;
 mod resource;
+mod trace;
 mod transaction;
 
 use std::fmt;
@@ -29,6 +31,9 @@ use std::fmt;
 pub use config::Builder;
 pub use context::{CONTEXT_HEADER, current_xid, outside};
 pub use error::{Error, ErrorKind};
+#[cfg(feature = "reqwest")]
+pub use layer::{HttpClient, HttpError};
+pub use layer::{Join, JoinLayer, Propagate, PropagateLayer};
 pub use rescind_proto::Xid;
 pub use transaction::{
     Call, GlobalTransaction, Nesting, Outcome, Participant, REPLY_HEADER, TransactionOptions, carry, spawn,

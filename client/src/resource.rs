@@ -18,6 +18,7 @@ use tracing::Instrument;
 use crate::{
     Error, ErrorKind, Rescind,
     link::{Link, Shared},
+    trace::Trace,
 };
 
 const RETRY_EVERY: Duration = Duration::from_secs(1);
@@ -121,8 +122,13 @@ impl Attached {
         };
         let span = match &job {
             Job::Undo(undo) => {
-                let (xid, trace_id) = (undo.xid.unwrap_or_default(), hex::encode(&undo.trace_id));
-                tracing::info_span!("rescind.undo", %xid, trace_id, branches = undo.branches.len())
+                let xid = undo.xid.unwrap_or_default();
+                let trace = Trace::of_transaction(xid, &undo.trace_id);
+                let trace_id = trace.as_ref().map(|trace| hex::encode(trace.id));
+                let span =
+                    tracing::info_span!("rescind.undo", %xid, trace_id, branches = undo.branches.len());
+                trace.into_iter().for_each(|trace| trace.adopt(&span));
+                span
             }
             Job::Discard(discard) => tracing::debug_span!("rescind.discard", records = discard.records.len()),
             Job::Inspect(_) | Job::Describe(_) => tracing::Span::none(),

@@ -9,7 +9,7 @@ use rescind_proto::{
 use tracing::{Instrument, Span};
 
 use super::Member;
-use crate::{Error, ErrorKind, context, error::new_cause, link::unexpected};
+use crate::{Error, ErrorKind, context, error::new_cause, link::unexpected, trace::Trace};
 
 /// How long [`GlobalTransaction::rollback`] waits for the rows.
 const ASKED_UNDO_WAIT: Duration = Duration::from_secs(120);
@@ -27,9 +27,11 @@ pub struct GlobalTransaction {
 }
 
 impl GlobalTransaction {
-    pub(super) fn new(member: Arc<Member>) -> Self {
+    pub(super) fn new(member: Arc<Member>, trace: Option<&Trace>) -> Self {
         let (xid, context) = (member.xid, &member.context);
-        let span = tracing::info_span!("rescind.transaction", %xid, name = context.name, trace_id = hex::encode(&context.trace_id));
+        let trace_id = trace.map(|trace| hex::encode(trace.id));
+        let span = tracing::info_span!("rescind.transaction", %xid, name = context.name, trace_id);
+        trace.into_iter().for_each(|trace| trace.adopt(&span));
         Self { member, span, decided: false }
     }
 

@@ -7,7 +7,7 @@ use rescind_proto::{Cause, Context, Doom, Release, Xid, cause, client_message::B
 use tokio::sync::Notify;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::{Error, ErrorKind, error::new_cause, link::Link};
+use crate::{Error, ErrorKind, error::new_cause, link::Link, trace::Trace};
 
 pub(crate) struct Member {
     pub link: Link,
@@ -42,6 +42,10 @@ impl Member {
     pub fn new(link: Link, context: Context) -> Arc<Self> {
         let state = Mutex::new(State { open: Some(link.transactions.token()), ..State::default() });
         Arc::new(Self { xid: context.xid.unwrap_or_default(), link, context, state, idle: Notify::new() })
+    }
+
+    pub fn trace(&self) -> Option<Trace> {
+        Trace::of_transaction(self.xid, &self.context.trace_id)
     }
 
     pub fn time_left(&self) -> Duration {

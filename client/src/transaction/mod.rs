@@ -11,13 +11,16 @@ use rescind_proto::{AskOutcome, Xid, cause, client_message::Body as Request, out
 use tokio::task::JoinHandle;
 use tracing::Instrument;
 
-pub(crate) use self::member::{Member, Running, Step};
 pub use self::{
     global::GlobalTransaction,
     options::{Nesting, TransactionOptions},
     participant::{Call, Participant, REPLY_HEADER},
 };
-use crate::{Error, ErrorKind, Rescind, context, protocol::Begin};
+pub(crate) use self::{
+    member::{Member, Running, Step},
+    participant::CLEAN,
+};
+use crate::{Error, ErrorKind, Rescind, context, protocol::Begin, trace::Trace};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -106,7 +109,11 @@ impl Rescind {
     /// Takes part in the transaction whose context a caller sent. A malformed context is refused here, and a
     /// forged or late one at its first write.
     pub fn join(&self, context: impl AsRef<[u8]>) -> Result<Participant, Error> {
-        Ok(Participant::new(Member::new(self.link.clone(), context::decode(context.as_ref())?)))
+        self.join_in(context.as_ref(), None)
+    }
+
+    pub(crate) fn join_in(&self, context: &[u8], trace: Option<&Trace>) -> Result<Participant, Error> {
+        Ok(Participant::new(Member::new(self.link.clone(), context::decode(context)?), trace))
     }
 
     /// Asks what became of a transaction, as after [`ErrorKind::Unknown`].
@@ -132,9 +139,12 @@ impl Rescind {
             return Err(Error::new(ErrorKind::Config, message));
         }
         let timeout = options.timeout.unwrap_or(self.link.waits.transaction);
+        let trace = options.trace.clone().or_else(Trace::current);
+        let trace_id = trace.as_ref().map_or(&[][..], |trace| &trace.id);
         let begin =
-            Begin { name: &options.name, timeout, born_at_ms, outer: context::current_xid(), trace_id: &[] };
-        Ok(GlobalTransaction::new(Member::new(self.link.clone(), self.link.begin(&begin).await?)))
+            Begin { name: &options.name, timeout, born_at_ms, outer: context::current_xid(), trace_id };
+        let member = Member::new(self.link.clone(), self.link.begin(&begin).await?);
+        Ok(GlobalTransaction::new(member, trace.as_ref()))
     }
 }
 

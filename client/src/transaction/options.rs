@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::trace::Trace;
+
 /// What [`Rescind::transaction`](crate::Rescind::transaction) does about a transaction already in scope.
 /// To run in none, use [`outside`](crate::outside).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,17 +25,25 @@ pub struct TransactionOptions {
     pub(super) timeout: Option<Duration>,
     pub(super) nesting: Nesting,
     pub(super) attempts: u32,
+    pub(super) trace: Option<Trace>,
 }
 
 impl TransactionOptions {
     /// The name is for the dashboard and for errors, and holds at most 128 bytes.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), timeout: None, nesting: Nesting::Join, attempts: 5 }
+        Self { name: name.into(), timeout: None, nesting: Nesting::Join, attempts: 5, trace: None }
     }
 
     /// The time to its deadline, when the coordinator rolls it back. Each attempt has its own.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
+        self
+    }
+
+    /// The W3C trace to be part of, where neither the server layer nor OpenTelemetry knows it, as for a
+    /// message from a queue. A malformed value is ignored.
+    pub fn traceparent(mut self, traceparent: &str) -> Self {
+        self.trace = Trace::parse(traceparent);
         self
     }
 

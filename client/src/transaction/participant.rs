@@ -8,12 +8,12 @@ use rescind_proto::{Cause, Xid, cause};
 use tracing::{Instrument, Span};
 
 use super::{Member, Running, Step};
-use crate::{Error, context};
+use crate::{Error, context, trace::Trace};
 
 /// The response header that tells a caller what became of a participant's work.
 pub const REPLY_HEADER: &str = "rescind-reply";
 
-const CLEAN: &str = "clean";
+pub(crate) const CLEAN: &str = "clean";
 const WROTE: &str = "wrote";
 const DOOMED: &str = "doomed.";
 
@@ -25,10 +25,11 @@ pub struct Participant {
 }
 
 impl Participant {
-    pub(super) fn new(member: Arc<Member>) -> Self {
-        let (xid, context) = (member.xid, &member.context);
-        let span =
-            tracing::info_span!("rescind.participant", %xid, trace_id = hex::encode(&context.trace_id));
+    pub(super) fn new(member: Arc<Member>, arrived_in: Option<&Trace>) -> Self {
+        let trace = arrived_in.cloned().or_else(|| member.trace());
+        let trace_id = trace.as_ref().map(|trace| hex::encode(trace.id));
+        let span = tracing::info_span!("rescind.participant", xid = %member.xid, trace_id);
+        trace.into_iter().for_each(|trace| trace.adopt(&span));
         Self { member, span }
     }
 
@@ -128,6 +129,10 @@ impl Call {
             },
         }
         self.replied = true;
+    }
+
+    pub(crate) fn trace(&self) -> Option<Trace> {
+        self.running.member.trace()
     }
 
     /// For a success that came with no reply from Rescind. The service is taken to have written.
