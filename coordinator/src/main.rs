@@ -1,1 +1,5 @@
-fn main() {}
+//! The `rescind` program.
+
+fn main() -> std::process::ExitCode {
+    rescind_coordinator::cli::main()
+}

@@ -1,0 +1,30 @@
+//! The backup file: a header, the state as a snapshot holds it, and a checksum.
+
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use crate::{FORMAT_VERSION, state::State};
+
+const MAGIC: &[u8] = b"rescind backup\n";
+
+pub(crate) fn encode(state: &State) -> Vec<u8> {
+    let mut bytes = [MAGIC, &FORMAT_VERSION.to_le_bytes(), &state.encode()].concat();
+    bytes.extend(Sha256::digest(&bytes));
+    bytes
+}
+
+pub(crate) fn decode(bytes: &[u8]) -> Result<State> {
+    ensure!(bytes.starts_with(MAGIC), "it is not a backup made by `rescind cluster backup`");
+    let whole =
+        bytes.split_last_chunk::<32>().filter(|(body, checksum)| Sha256::digest(body)[..] == checksum[..]);
+    let Some((version, state)) = whole.and_then(|(body, _)| body.get(MAGIC.len()..)?.split_first_chunk())
+    else {
+        bail!("it is damaged or cut short");
+    };
+    let version = u32::from_le_bytes(*version);
+    ensure!(
+        version <= FORMAT_VERSION,
+        "it has format {version}, and this program reads up to {FORMAT_VERSION}: upgrade it"
+    );
+    State::decode(state).context("its contents cannot be read")
+}

@@ -1,0 +1,162 @@
+//! One whole coordinator with no I/O of its own: raft, the state, and while it leads, the leader's duties.
+//!
+//! Its driver gives it a [`Disk`] and a [`Network`], then repeats two calls: [`Node::handle`] for whatever
+//! has arrived, and [`Node::flush`] to propose all of that as one entry. The server drives it from a thread,
+//! and a simulator can drive several from one. The same seed and inputs give the same outputs.
+//!
+//! A failed request is a reply. An `Err` is a fault of this node, which must then stop.
+
+mod interface;
+mod machine;
+mod membership;
+
+use anyhow::{Result, ensure};
+pub use interface::{
+    Change, Config, Envelope, Failure, Identity, Input, Limits, Network, Reply, TICK_MS, View,
+};
+use machine::{Machine, Tenure};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+use crate::{
+    leader::{Leader, Read, Sequel},
+    raft::{Disk, Host, Replica, Stored},
+    state::{Batch, Command, NodeId, State},
+};
+
+/// A coordinator node.
+pub struct Node<D: Disk, N> {
+    replica: Replica<D>,
+    machine: Machine<N>,
+    random: StdRng,
+    /// Starts at random, so that no read of an earlier run is taken for one of this run.
+    last_read: u64,
+    changes: Vec<(Change, Reply<()>, u64)>,
+}
+
+impl<D: Disk, N: Network> Node<D, N> {
+    /// Starts from what the disk holds. Lease secrets are drawn from the seed, so a server's must be secret.
+    pub fn new(config: Config, disk: D, stored: Stored, network: N, seed: [u8; 32]) -> Result<Self> {
+        let mut random = StdRng::from_seed(seed);
+        let election_ticks = (config.limits.election_ms / TICK_MS) as usize;
+        let (id, snapshot_bytes) = (config.identity.id, config.limits.snapshot_bytes);
+        let mut machine = Machine::new(config, network);
+        if !stored.snapshot.is_empty() {
+            machine.restore(&stored.snapshot.data)?;
+        }
+        let mut replica =
+            Replica::new(id, disk, stored, election_ticks, snapshot_bytes, StdRng::from_rng(&mut random))?;
+        replica.hurry();
+        Ok(Self { replica, machine, last_read: random.random(), random, changes: Vec::new() })
+    }
+
+    pub fn state(&self) -> &State {
+        &self.machine.state
+    }
+
+    /// Whether services are served here now.
+    pub fn is_serving(&self) -> bool {
+        self.machine.tenure.is_some()
+    }
+
+    pub fn leader(&self) -> Option<NodeId> {
+        self.replica.leader()
+    }
+
+    pub fn network_mut(&mut self) -> &mut N {
+        &mut self.machine.network
+    }
+
+    /// Everything that an admin may look at.
+    pub fn view(&self) -> View<'_> {
+        let Machine { config, state, tenure, .. } = &self.machine;
+        let leader = tenure.as_ref().map(|tenure| &tenure.leader);
+        let now_ms = leader.map_or(state.now_ms, |leader| leader.now_ms);
+        View { id: config.identity.id, state, now_ms, leader, raft: self.replica.status() }
+    }
+
+    /// Takes one input. `clock_ms` is a monotonic clock with any origin.
+    pub fn handle(&mut self, input: Input, clock_ms: u64) -> Result<()> {
+        self.machine.set_clock(clock_ms);
+        let Machine { state, tenure, .. } = &mut self.machine;
+        match (input, tenure.as_mut().map(|tenure| &mut tenure.leader)) {
+            (Input::Request(session, message), Some(leader)) => leader.receive(state, session, *message),
+            (Input::Request(session, _), None) => self.machine.redirect(session, self.replica.next_leader()),
+            (Input::Closed(session), leader) => {
+                leader.into_iter().for_each(|leader| leader.session_closed(state, session))
+            }
+            (Input::Tick, leader) => {
+                leader.into_iter().for_each(|leader| leader.tick(state, TICK_MS));
+                self.replica.tick();
+                self.tend_membership();
+            }
+            (Input::Peer(envelope), _) => self.receive(*envelope)?,
+            (Input::PeerLost(id), _) if self.replica.leader() == Some(id) => self.replica.hurry(),
+            (Input::PeerLost(_), _) => {}
+            (Input::Administer(command, reply), Some(leader)) => {
+                leader.propose(Command::Admin(command), Sequel::Admin(reply))
+            }
+            (Input::Inspect(xid, database, reply), Some(leader)) => {
+                leader.inspect(state, xid, database, reply)
+            }
+            (Input::Backup(reply), Some(leader)) => leader.out.reads.push(Read::Backup(reply)),
+            (Input::Change(change, reply), Some(_)) => self.change(change, reply),
+            (Input::Administer(_, reply) | Input::Change(_, reply), None) => {
+                drop(reply.send(Err(Failure::NotLeader)))
+            }
+            (Input::Inspect(_, _, reply), None) => drop(reply.send(Err(Failure::NotLeader))),
+            (Input::Backup(reply), None) => drop(reply.send(Err(Failure::NotLeader))),
+        }
+        self.machine.deliver();
+        Ok(())
+    }
+
+    /// Proposes what has collected, and does one round of writing, sending and applying. Says whether there
+    /// was anything to do, in which case there may be more: call it again, after any inputs that are waiting.
+    pub fn flush(&mut self, clock_ms: u64) -> Result<bool> {
+        self.machine.set_clock(clock_ms);
+        self.follow_role();
+        self.propose();
+        let was_busy = self.replica.turn(&mut self.machine)?;
+        self.follow_role();
+        self.machine.deliver();
+        let id = self.machine.config.identity.id;
+        ensure!(
+            !self.state().retired.contains(&id),
+            "node {id} was removed from the cluster: its data folder can be deleted"
+        );
+        Ok(was_busy)
+    }
+
+    /// Takes up or lays down the leader's duties, as raft has it.
+    fn follow_role(&mut self) {
+        let term = self.replica.serving_term();
+        if self.machine.tenure.as_ref().map(|tenure| tenure.term) == term {
+            return;
+        }
+        self.machine.resign(self.replica.next_leader());
+        if let Some(term) = term {
+            tracing::info!(term, "this node now leads");
+            let leader = Leader::new(&self.machine.state, self.machine.config.limits, &mut self.random);
+            self.machine.take_office(term, leader);
+            self.introduce(&self.machine.config.identity.clone());
+        }
+    }
+
+    fn propose(&mut self) {
+        let Machine { state, tenure: Some(Tenure { leader, proposed, reads, .. }), .. } = &mut self.machine
+        else {
+            return;
+        };
+        if leader.wants_entry(state) {
+            let batch = Batch { now_ms: leader.now_ms, commands: std::mem::take(&mut leader.out.commands) };
+            let data = postcard::to_allocvec(&batch).expect("commands hold nothing that postcard refuses");
+            let Some(index) = self.replica.propose(data) else { return self.machine.resign(None) };
+            proposed.push_back((index, std::mem::take(&mut leader.out.sequels)));
+        }
+        if !leader.out.reads.is_empty() {
+            self.last_read = self.last_read.wrapping_add(1);
+            reads.insert(self.last_read, std::mem::take(&mut leader.out.reads));
+            self.replica.read(self.last_read);
+        }
+    }
+}
