@@ -1,7 +1,7 @@
 // Calls the JSON API. The token goes in a header and never in a cookie, so no other site can borrow it.
 
 const TOKEN_KEY = "rescind-token";
-const READ_TIMEOUT_MS = 20_000;
+const READ_TIMEOUT_MS = 45_000;
 
 export class ApiError extends Error {
   /**

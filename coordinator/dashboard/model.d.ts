@@ -1,6 +1,6 @@
-// The JSON API's answers, as src/admin/model.rs defines them.
+// The JSON API's answers, as src/admin/model/mod.rs defines them.
 
-export type State = "open" | "committed" | "rolling_back" | "stopped" | "rolled_back";
+export type State = "open" | "committed" | "rolling_back" | "stopped" | "in_doubt" | "rolled_back";
 export type Choice = "keep_current" | "restore";
 
 export interface Session {
@@ -24,13 +24,13 @@ export interface Cluster {
 export interface ClusterNode {
   id: number;
   address: string;
-  role: "leader" | "follower" | "learner" | "candidate" | "unknown";
+  role: "leader" | "follower" | "learner" | "unknown";
   reachable: boolean | null;
   lag: number | null;
 }
 
 export interface Overview {
-  counts: { open: number; rolling_back: number; stopped: number; locks: number; waiters: number };
+  counts: { open: number; rolling_back: number; stopped: number; in_doubt: number; locks: number; waiters: number };
   attention: Page<Concern>;
   sample_ms: number;
   samples: Sample[];
@@ -44,7 +44,7 @@ export interface Sample {
 }
 
 export interface Concern {
-  kind: "stopped" | "no_service" | "retrying" | "long_open";
+  kind: "stopped" | "in_doubt" | "no_service" | "retrying" | "long_open";
   transaction: Summary;
   detail: string;
 }
@@ -89,14 +89,14 @@ export interface Transaction extends Summary {
 }
 
 export interface TimelineEvent {
-  kind: "began" | "branch" | "committed" | "rollback_decided" | "rolled_back";
+  kind: "began" | "branch" | "committed" | "rollback_decided" | "undone" | "rolled_back";
   after_ms: number;
   detail: string;
 }
 
 export interface Part {
   database: DatabaseName;
-  state: "undecided" | "committed" | "undoing" | "no_service" | "stopped" | "restored";
+  state: "undecided" | "in_doubt" | "committed" | "undoing" | "no_service" | "stopped" | "finished";
   attempts: number;
   last_error: string | null;
   next_retry_in_ms: number | null;
@@ -132,8 +132,7 @@ export interface Wait extends Row {
 }
 
 export interface Contended extends Row {
-  conflicts: number;
-  last_ago_ms: number;
+  waits: number;
 }
 
 export interface Locks extends Page<Lock> {

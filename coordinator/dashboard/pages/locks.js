@@ -26,16 +26,15 @@ export async function locksPage(visit) {
     ]),
     card(
       "Most contended rows",
-      "In the last 10 minutes",
+      "Since the last election",
       table(
         contended,
         [
-          ["Row", rowName, "wide"],
+          ["Row", rowName],
           ["Database", ({ database }) => database.label, "tight"],
-          ["Conflicts", ({ conflicts }) => count(conflicts), "number"],
-          ["Last", ({ last_ago_ms }) => `${duration(last_ago_ms)} ago`, "number"],
+          ["Waits", ({ waits }) => count(waits), "number"],
         ],
-        "No write has met another's lock.",
+        "No write has had to wait.",
       ),
     ),
     card("Held now", pager(visit, total), locksTable(items, filtered ? "No lock matches these filters." : "No lock is held.")),

@@ -35,6 +35,7 @@ function tiles({ counts }) {
     tile("Open", counts.open, href("transactions", { state: "open" })),
     tile("Rolling back", counts.rolling_back, href("transactions", { state: "rolling_back" })),
     tile("Stopped", counts.stopped, href("transactions", { state: "stopped" }), "bad"),
+    counts.in_doubt > 0 && tile("In doubt", counts.in_doubt, href("transactions", { state: "in_doubt" }), "bad"),
     tile("Locks held", counts.locks, href("locks")),
     tile("Waiting for locks", counts.waiters, href("locks")),
   );
@@ -73,7 +74,7 @@ function charts({ samples, sample_ms }) {
     {},
     chart("Commits", [{ name: "now", tone: "good", points: perSecond("committed") }], sample_ms, rate),
     chart("Rollbacks", [{ name: "now", tone: "warn", points: perSecond("rolled_back") }], sample_ms, rate),
-    chart("Begin to commit", latencies, sample_ms, duration),
+    chart("Begin to decision", latencies, sample_ms, duration),
   );
 }
 

@@ -12,7 +12,7 @@ import { locksTable } from "./locks.js";
 import { forgetUndo, loadUndo, undoCards } from "./undo.js";
 
 /** @type {Record<Transaction["timeline"][number]["kind"], string>} */
-const EVENT_TONES = { began: "", branch: "info", committed: "good", rollback_decided: "warn", rolled_back: "" };
+const EVENT_TONES = { began: "", branch: "info", committed: "good", rollback_decided: "warn", undone: "warn", rolled_back: "" };
 
 /** @param {Visit} visit */
 export async function transactionPage(visit) {
@@ -20,12 +20,14 @@ export async function transactionPage(visit) {
   const transaction = await get(`transactions/${encodeURIComponent(visit.id)}`);
   const { state, held, locks, audit } = transaction;
   const unfinished = state !== "committed" && state !== "rolled_back";
-  if (state === "stopped" && visit.session.role === "admin") loadUndo(transaction, visit);
+  const needsAdmin = state === "stopped" || state === "in_doubt";
+  if (needsAdmin && visit.session.role === "admin") loadUndo(transaction, visit);
   return () => [
     heading(transaction, visit),
     state === "stopped" && stoppedNotice(transaction),
+    state === "in_doubt" && doubtNotice(),
     facts(transaction),
-    ...(state === "stopped" ? undoCards(transaction, visit) : []),
+    ...(needsAdmin ? undoCards(transaction, visit) : []),
     h("div.columns", { "data-key": "course" }, timeline(transaction), parts(transaction)),
     unfinished &&
       h(
@@ -36,7 +38,7 @@ export async function transactionPage(visit) {
       ),
     unfinished &&
       card("Locks", locks > held.length && `${held.length} of ${count(locks)}`, locksTable(held, "It holds no lock.")),
-    ...(unfinished && state !== "stopped" ? undoCards(transaction, visit) : []),
+    ...(unfinished && !needsAdmin ? undoCards(transaction, visit) : []),
     audit.length > 0 && card("Admin actions", null, auditTable(audit)),
   ];
 }
@@ -45,7 +47,7 @@ export async function transactionPage(visit) {
  * @param {Transaction} transaction
  * @param {Visit} visit
  */
-function heading({ xid, name, state, branches }, { session, refresh }) {
+function heading({ xid, name, state, branches, databases }, { session, refresh }) {
   const after = () => {
     forgetUndo();
     refresh();
@@ -53,10 +55,19 @@ function heading({ xid, name, state, branches }, { session, refresh }) {
   const rollBack = () =>
     confirmAction({
       title: `Roll back ${name || xid}?`,
-      preview: h("p", {}, `This undoes its ${plural(branches, "branch")} and tells its service that it was rolled back. If it commits first, nothing happens.`),
+      preview: h("p", {}, `This undoes its ${plural(branches, "branch")}, unless it commits first. If a row has changed since, the rollback stops there and overwrites nothing.`),
       verb: "Roll back",
       destructive: true,
       path: `transactions/${xid}/rollback`,
+      after,
+    });
+  const commit = () =>
+    confirmAction({
+      title: `Keep the writes of ${name || xid}?`,
+      preview: h("p", {}, "Its rows stay as they are, and its undo records are deleted. It can't be rolled back afterwards."),
+      verb: "Keep its writes",
+      destructive: true,
+      path: `transactions/${xid}/commit`,
       after,
     });
   const retry = () =>
@@ -67,6 +78,7 @@ function heading({ xid, name, state, branches }, { session, refresh }) {
       path: `transactions/${xid}/retry`,
       after,
     });
+  const undecided = (state === "open" || state === "in_doubt") && databases.length > 0;
   const admin = session.role === "admin";
   return h(
     "div.heading",
@@ -78,7 +90,8 @@ function heading({ xid, name, state, branches }, { session, refresh }) {
     h(
       "div.actions",
       {},
-      admin && state === "open" && h("button", { onclick: rollBack }, "Roll back…"),
+      admin && state === "in_doubt" && h("button", { onclick: commit }, "Keep its writes…"),
+      admin && undecided && h("button", { onclick: rollBack }, "Roll back…"),
       admin && (state === "stopped" || state === "rolling_back") && h("button", { onclick: retry }, "Retry…"),
     ),
   );
@@ -92,6 +105,14 @@ function stoppedNotice({ parts, locks, blocking }) {
   const queued = blocking ? `, with ${plural(blocking, "write")} queued behind it` : "";
   const stake = `Nothing was overwritten. Until this is settled it keeps ${plural(locks, "lock")}${queued}.`;
   return notice("bad", "This rollback stopped, and needs an admin", reasons, h("p", {}, stake));
+}
+
+function doubtNotice() {
+  return notice(
+    "bad",
+    "Another cluster began this transaction, and its decision is not known",
+    h("p", {}, "Its databases take no writes until you keep its writes or roll them back. Your application's own records should say which is right."),
+  );
 }
 
 /** @param {Transaction} transaction */

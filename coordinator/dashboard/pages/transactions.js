@@ -8,7 +8,7 @@ import { count, duration, words } from "../format.js";
 import { PAGE_SIZE, badge, card, filters, muted, pager, table, transactionLink } from "../widgets.js";
 
 /** @type {[string, string][]} */
-const STATES = ["open", "rolling_back", "stopped", "committed", "rolled_back"].map((state) => [state, words(state)]);
+const STATES = ["open", "rolling_back", "stopped", "in_doubt", "committed", "rolled_back"].map((state) => [state, words(state)]);
 /** @type {[string, string][]} */
 const AGES = [["", "Any"], ["1000", "1 second"], ["10000", "10 seconds"], ["60000", "1 minute"], ["3600000", "1 hour"]];
 

@@ -60,7 +60,8 @@ export function undoCards(transaction, visit) {
   if (!reading.undos) return [card(title, null, empty("Reading the rows…"))];
   if (!reading.undos.length) return [card(title, again, empty("There is nothing to undo."))];
   return reading.undos.map((undo) => {
-    const stopped = transaction.parts.some(({ database, state }) => database.id === undo.database.id && state === "stopped");
+    const part = transaction.parts.find(({ database }) => database.id === undo.database.id);
+    const stopped = part?.state === "stopped" || (part?.state === "in_doubt" && undo.conflicts > 0);
     const left = undo.total - undo.statements.length;
     const body = undo.error
       ? [notice("bad", sentence(undo.error))]

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 pub use tls::Tls;
+pub(crate) use tls::crypto_provider;
 pub use tokens::Tokens;
 pub(crate) use tokens::new_token;
 

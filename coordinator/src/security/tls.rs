@@ -32,6 +32,11 @@ pub struct Tls {
     client: ClientConfig,
 }
 
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but it needs only a C compiler")]
+pub(crate) fn crypto_provider() -> tokio_rustls::rustls::crypto::CryptoProvider {
+    tokio_rustls::rustls::crypto::ring::default_provider()
+}
+
 fn read(path: &Path) -> Result<String> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
@@ -59,11 +64,7 @@ impl Tls {
         ensure!(unusable == 0, "{} holds a certificate that cannot be read", ca_path.display());
         let roots = Arc::new(roots);
 
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but it needs only a C compiler"
-        )]
-        let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
+        let provider = Arc::new(crypto_provider());
         let verifier = match settings.mutual_tls {
             true => WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?,
             false => WebPkiClientVerifier::no_client_auth(),
