@@ -4,6 +4,7 @@ use std::task::{Context, Poll};
 
 use futures_util::future::{self, BoxFuture, Either};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use tonic::server::NamedService;
 use tower::{Layer, Service};
 
 use super::is_failure;
@@ -70,6 +71,11 @@ where
             None => Box::pin(Trace::scope(trace, handler)),
         })
     }
+}
+
+/// Lets a single tonic service be put under the layer.
+impl<S: NamedService> NamedService for Join<S> {
+    const NAME: &'static str = S::NAME;
 }
 
 impl<S> Join<S> {

@@ -271,7 +271,9 @@ impl<W> Session<W> {
 
     /// Sends heartbeats, leaves a silent node, and gives up on requests that have waited too long.
     pub fn tick(&mut self, now: Duration) {
-        let limit = SILENCE_LIMIT * (1 << self.silences.min(3));
+        // Until the election, the other nodes keep pointing to a frozen leader: those tries must stay short.
+        let doublings = if self.phase == Phase::Greeting { self.silences / 4 } else { self.silences };
+        let limit = SILENCE_LIMIT * (1 << doublings.min(3));
         if self.phase != Phase::Down && self.probed_at.is_some_and(|at| now >= at + limit) {
             self.silences += 1;
             self.disconnected(now, "it does not answer", false);

@@ -127,6 +127,11 @@ fn a_silent_node_is_left_for_the_next_and_a_slow_one_gets_longer() {
     rig.pass(SILENCE_LIMIT);
     assert_eq!(rig.session.dial(rig.now).as_deref(), Some("b"));
     rig.pass(SILENCE_LIMIT);
+    assert!(rig.session.stream().is_none());
+
+    rig.connect(1, 10);
+    rig.pass(SECOND);
+    rig.pass(3 * SILENCE_LIMIT);
     assert!(rig.session.stream().is_some());
     rig.pass(SILENCE_LIMIT);
     assert!(rig.session.stream().is_none());

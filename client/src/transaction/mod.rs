@@ -23,6 +23,8 @@ pub(crate) use self::{
 use crate::{Error, ErrorKind, Rescind, context, protocol::Begin, trace::Trace};
 
 const MAX_NAME_BYTES: usize = 128;
+/// Short of the coordinator's limit of a day, since cluster time is only estimated here.
+const MAX_TIMEOUT: Duration = Duration::from_secs(23 * 3600);
 
 /// What the coordinator knows of a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +141,9 @@ impl Rescind {
             return Err(Error::new(ErrorKind::Config, message));
         }
         let timeout = options.timeout.unwrap_or(self.link.waits.transaction);
+        if timeout > MAX_TIMEOUT {
+            return Err(Error::new(ErrorKind::Config, "a transaction's timeout is at most 23 hours"));
+        }
         let trace = options.trace.clone().or_else(Trace::current);
         let trace_id = trace.as_ref().map_or(&[][..], |trace| &trace.id);
         let begin =
