@@ -169,6 +169,9 @@ impl Shared {
     async fn drain(self: &Arc<Self>) {
         self.transactions.close();
         self.transactions.wait().await;
+        while self.with(|session, _| session.is_deciding()) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
         let detach = |attach: &Attach| {
             Request::Detach(Detach {
                 database: attach.database.clone(),

@@ -223,6 +223,11 @@ impl<W> Session<W> {
         self.attachments.values()
     }
 
+    /// Whether a decision that nobody waits for is still on its way. It may bring work with it.
+    pub fn is_deciding(&self) -> bool {
+        self.pending.values().any(Pending::is_undelivered_decision)
+    }
+
     /// Reports a job's result. If its stream is gone, the coordinator hands the job out again.
     pub fn finish_work(&mut self, ticket: WorkTicket, result: work_result::Result) {
         if self.stream() == Some(ticket.stream) {

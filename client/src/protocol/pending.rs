@@ -40,6 +40,11 @@ impl<W> Pending<W> {
         matches!(self.request, Request::Commit(_) | Request::Rollback(_))
     }
 
+    /// A rollback that asked for its undo is answered late, so silence does not show that it is undelivered.
+    pub fn is_undelivered_decision(&self) -> bool {
+        self.ends().is_some() && !matches!(self.request, Request::Rollback(Rollback { await_undo: true, .. }))
+    }
+
     pub fn is_attach(&self) -> bool {
         matches!(self.request, Request::Attach(_))
     }
