@@ -98,8 +98,11 @@ run_postgres() {
   mkdir "$data"
   [ "$(id -u)" != 0 ] || chown nobody "$data"
   quietly env -C "$scratch" "${unprivileged[@]}" "$2/initdb" -D "$data" -U postgres -A trust -E UTF8 --locale C.UTF-8 --no-sync
+  need openssl openssl
+  quietly env -C "$data" "${unprivileged[@]}" openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
+    -subj /CN=localhost -keyout server.key -out server.crt
   launch "$1" "ready to accept connections" "${unprivileged[@]}" "$2/postgres" -D "$data" -p "$port" \
-    -c listen_addresses=127.0.0.1 -c unix_socket_directories="$data" -c max_connections=400 "${options[@]}"
+    -c listen_addresses=127.0.0.1 -c unix_socket_directories="$data" -c max_connections=400 -c ssl=on "${options[@]}"
   export "$1=postgres://postgres@127.0.0.1:$port/postgres"
 }
 

@@ -2,4 +2,15 @@
 //!
 //! Those that need a database server are ignored by plain `cargo test`, and run by `tests/run`.
 
+mod cases;
 mod harness;
+mod declarations;
+mod identity;
+mod migrations;
+mod rights;
+mod shell;
+mod shop;
+mod size;
+mod stage;
+mod bystanders;
+mod sessions;

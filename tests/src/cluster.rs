@@ -26,6 +26,7 @@ pub struct Cluster {
 
 struct Node {
     address: String,
+    advertised: String,
     http: String,
     process: Option<Child>,
 }
@@ -40,10 +41,28 @@ impl Cluster {
 
     /// Starts the nodes with more environment variables, and returns once they listen.
     pub async fn start_with(size: usize, variables: &[(&str, &str)]) -> Self {
+        Self::launch(size, variables, str::to_owned).await
+    }
+
+    /// As [`Self::start`], but peers know each node by the address that `advertise` gives for its own,
+    /// such as a relay's.
+    pub async fn start_advertised(size: usize, advertise: impl FnMut(&str) -> String) -> Self {
+        let cluster = Self::launch(size, &[], advertise).await;
+        cluster.leader().await;
+        cluster
+    }
+
+    async fn launch(
+        size: usize,
+        variables: &[(&str, &str)],
+        mut advertise: impl FnMut(&str) -> String,
+    ) -> Self {
+        let new_node = |_| {
+            let address = free_address();
+            Node { advertised: advertise(&address), address, http: free_address(), process: None }
+        };
         let mut cluster = Self {
-            nodes: (0..size)
-                .map(|_| Node { address: free_address(), http: free_address(), process: None })
-                .collect(),
+            nodes: (0..size).map(new_node).collect(),
             variables: variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect(),
             folder: tempfile::tempdir().expect("a temporary folder"),
         };
@@ -86,7 +105,7 @@ impl Cluster {
         command.arg("--data-dir").arg(self.data_dir(node));
         if self.nodes.len() > 1 {
             let peers: Vec<_> =
-                self.nodes.iter().zip(1..).map(|(node, id)| format!("{id}={}", node.address)).collect();
+                self.nodes.iter().zip(1..).map(|(node, id)| format!("{id}={}", node.advertised)).collect();
             command.args(["--id", &(node + 1).to_string(), "--peers", &peers.join(",")]);
         }
         command.env("RESCIND_ADMIN_TOKEN", ADMIN_TOKEN).envs(self.variables.iter().cloned());
@@ -99,7 +118,7 @@ impl Cluster {
         let path = self.data_dir(node).with_extension("log");
         let log = || fs::File::options().create(true).append(true).open(&path).expect("a log file");
         let process = self.serve_command(node).stdout(log()).stderr(log()).spawn().expect("rescind starts");
-        let Node { address, http, process: slot } = &mut self.nodes[node];
+        let Node { address, http, process: slot, .. } = &mut self.nodes[node];
         let process = slot.insert(process);
         eventually("the node listens", async || {
             assert_eq!(process.try_wait().expect("the node's status"), None, "the node exited");

@@ -54,15 +54,18 @@ impl TestDb {
 
     /// Makes a database, and runs `setup` in it.
     pub async fn new(engine: Engine, setup: &[impl AsRef<str>]) -> Self {
-        let name = format!("test_{:012x}", rand::random::<u64>() >> 16);
+        Self::named(engine, format!("test_{:012x}", rand::random::<u64>() >> 16), setup).await
+    }
+
+    pub async fn named(engine: Engine, name: String, setup: &[impl AsRef<str>]) -> Self {
         let folder = (engine == Engine::Sqlite).then(|| tempfile::tempdir().expect("a temporary folder"));
         let url = if let Some(folder) = &folder {
             format!("sqlite://{}/app.db?mode=rwc", folder.path().display())
         } else {
             let mut url = Url::parse(&engine.server_url()).expect("a server's URL");
-            if engine.is_mysql() && url.query().is_none() {
+            if url.query().is_none() {
                 // TLS to loopback only costs time.
-                url.set_query(Some("ssl-mode=disabled"));
+                url.set_query(Some(engine.pick("sslmode=disable", "ssl-mode=disabled", "")));
             }
             Plain::connect(engine, url.as_str()).await.run(&format!("create database {name}")).await;
             url.set_path(&name);
@@ -93,6 +96,16 @@ impl TestDb {
         let mut url = Url::parse(&self.url).expect("a database's URL");
         url.set_username(&role).and(url.set_password(Some("secret"))).expect("a server's URL");
         (role, url.into())
+    }
+
+    /// The names of the tables that Rescind has made here.
+    pub async fn own_tables(&self) -> Vec<String> {
+        let in_schema = "select table_name as name from information_schema.tables where table_schema =";
+        let (postgres, mysql) = (format!("{in_schema} 'public'"), format!("{in_schema} database()"));
+        let tables =
+            self.engine.pick(&*postgres, &*mysql, "select name from sqlite_schema where type = 'table'");
+        let names = self.rows(tables).await;
+        names.split(", ").filter(|name| crate::dump::is_own(name)).map(str::to_owned).collect()
     }
 
     /// A plain sqlx pool, to wrap.

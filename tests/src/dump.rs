@@ -42,7 +42,7 @@ impl TestDb {
         }
         let mut dump = BTreeMap::new();
         for ((table, source), (columns, expressions)) in tables {
-            if unqualified(table) != "undo_log" && !unqualified(table).starts_with("rescind_") {
+            if !is_own(table) {
                 let rows = self.run(&format!("select {} from {source}", expressions.join(", "))).await.rows;
                 let named = |row: &Vec<_>| {
                     columns.iter().zip(row).map(|(c, v)| (c.to_string(), format!("{v}"))).collect()
@@ -52,6 +52,10 @@ impl TestDb {
         }
         Dump(dump)
     }
+}
+
+pub(crate) fn is_own(table: &str) -> bool {
+    unqualified(table) == "undo_log" || unqualified(table).starts_with("rescind_")
 }
 
 fn unqualified(table: &str) -> &str {

@@ -15,7 +15,7 @@ pub use cluster::{ADMIN_TOKEN, Cluster};
 pub use database::TestDb;
 pub use dump::Dump;
 pub use engine::Engine;
-pub use programs::{free_address, program};
+pub use programs::{Finished, free_address, program, run_program};
 pub use rescind_sql::{Argument, Output, Statement};
 pub use shell::{Failure, Reply, Shell};
 

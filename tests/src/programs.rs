@@ -5,10 +5,13 @@ use std::{
     env,
     net::TcpListener,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
 };
 
 use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+
+use crate::PATIENCE;
 
 /// A command that runs an up-to-date build of `rescind`, `rescind-sql` or a demo, with no `RESCIND_*`
 /// setting inherited.
@@ -16,6 +19,34 @@ pub fn program(name: &str) -> Command {
     let mut command = Command::new(built(name));
     remove_variables(&mut command, &["RESCIND_", "DATABASE_URL"]);
     command
+}
+
+/// How a program ended, and what it printed.
+#[derive(Debug)]
+pub struct Finished {
+    pub ok: bool,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Runs a program to its end, with this text as its input.
+pub async fn run_program(name: &str, arguments: &[&str], input: &str) -> Finished {
+    let mut command = tokio::process::Command::from(program(name));
+    command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true);
+    let mut process = command.spawn().expect("the program starts");
+    let mut stdin = process.stdin.take().expect("piped");
+    // It may end without reading everything.
+    let feed = async move { drop(stdin.write_all(input.as_bytes()).await) };
+    let ((), output) = tokio::join!(feed, tokio::time::timeout(PATIENCE, process.wait_with_output()));
+    let output = output.expect("the program ends in time").expect("the program's output");
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).expect("UTF-8"));
+    Finished { ok: output.status.success(), stdout, stderr }
 }
 
 /// Cargo builds only a package's own programs for its tests, so ask it for the others, once each.

@@ -92,6 +92,11 @@ impl Statement<'_> {
 /// What sqlx's drivers share by name but not by trait.
 pub trait Driver: sqlx::Database<Arguments: sqlx::IntoArguments<Self>> {
     fn query(sql: &str, arguments: &[Argument]) -> Query<'static, Self, Self::Arguments>;
+    /// A plain connection is an executor only under a bound that generic callers can't assume.
+    fn run_plain(
+        connection: &mut Self::Connection,
+        sql: &str,
+    ) -> impl Future<Output = sqlx::Result<Output>> + Send;
     fn typed_cell(row: &Self::Row, index: usize) -> Value;
     fn text_cell(row: &Self::Row, index: usize) -> Value;
     fn rows_affected(result: &Self::QueryResult) -> u64;
@@ -109,6 +114,10 @@ macro_rules! driver {
                     Argument::Text(value) => query.bind(value),
                     Argument::Bytes { hex } => query.bind(hex),
                 })
+            }
+
+            async fn run_plain(connection: &mut Self::Connection, sql: &str) -> sqlx::Result<Output> {
+                Statement::Text(sql).run(connection).await
             }
 
             fn typed_cell(row: &Self::Row, index: usize) -> Value {
