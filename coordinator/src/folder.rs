@@ -13,6 +13,7 @@
 use std::{
     fs::{self, File},
     io::{ErrorKind, Read, Seek, Write},
+    os::unix::fs::DirBuilderExt,
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
 };
@@ -73,20 +74,19 @@ impl MessageExt for Entries {
 
 /// Makes a folder, and its parents, that only this user can enter.
 pub(crate) fn create_private_dir(path: &Path) -> Result<()> {
-    let mut builder = fs::DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(path).with_context(|| format!("cannot create {}", path.display()))
+    let created = fs::DirBuilder::new().mode(0o700).recursive(true).create(path);
+    created.with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// Writes a new file that only this user can read, whole or not at all.
 pub(crate) fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
     let write = || -> Result<()> {
+        let path = std::path::absolute(path)?;
         let parent = path.parent().context("it has no folder")?;
         let mut file = tempfile::NamedTempFile::new_in(parent)?;
         file.write_all(contents)?;
         file.as_file().sync_all()?;
-        file.persist_noclobber(path)?;
+        file.persist_noclobber(&path)?;
         Ok(File::open(parent)?.sync_all()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
@@ -105,7 +105,8 @@ impl Folder {
     }
 
     fn open_unnamed(path: &Path, node: NodeId, first: impl FnOnce() -> Stored) -> Result<(Self, Stored)> {
-        create_private_dir(path)?;
+        // The log holds lease secrets, and the folder itself may have been made by somebody else.
+        create_private_dir(&path.join("log"))?;
         let lock = File::create(path.join("lock"))?;
         match lock.try_lock() {
             Err(fs::TryLockError::WouldBlock) => {

@@ -11,6 +11,7 @@ pub mod cli;
 pub mod folder;
 pub mod leader;
 pub mod node;
+mod otlp;
 pub mod raft;
 mod rpc;
 pub mod security;

@@ -7,6 +7,7 @@ mod harness;
 mod declarations;
 mod identity;
 mod migrations;
+mod node;
 mod rights;
 mod shell;
 mod shop;

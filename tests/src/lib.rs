@@ -8,6 +8,7 @@ mod dump;
 mod engine;
 mod programs;
 mod shell;
+pub mod wire;
 
 use std::time::Duration;
 

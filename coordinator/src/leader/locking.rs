@@ -69,9 +69,7 @@ impl Leader {
         if let Some((key, other)) = self.first_blocked(state, owner, database, &locks) {
             return Err(self.blocked(state, Code::Locked, other, &locks, key));
         }
-        if !state.transactions.contains_key(&xid) {
-            self.admit(state)?;
-        }
+        self.admit(state, xid, database)?;
         // Reserved until the entry is applied, so that nobody is promised the same keys meanwhile.
         let keys = self.take_all(owner, database, &locks, caller.session);
         let service = self.sessions.service(caller.session);
@@ -87,6 +85,7 @@ impl Leader {
         validate::locks(&mut sets)?;
         let Some(owner) = self.identify(state, caller, &mut asker)? else { return Ok(()) };
         state.check_settled(database)?;
+        self.check_room(self.queues.key_count())?;
         match self.first_blocked(state, owner, database, &sets) {
             None => {
                 self.take_all(owner, database, &sets, caller.session);

@@ -48,6 +48,8 @@ pub(crate) struct Outbox {
     pub sequels: Vec<Sequel>,
     /// To answer once a quorum confirms that this node still leads.
     pub reads: Vec<Read>,
+    /// Finished transactions to export.
+    pub traced: Vec<Xid>,
 }
 
 /// What to do once a command is applied.
@@ -168,6 +170,8 @@ impl Leader {
                 Effect::Decided(xid) => self.end_locking(state, xid),
                 Effect::Freed(database, hashes) => self.queues.hand_over(&state.locks, database, &hashes),
                 Effect::UndoDue(xid, database) => self.undo_due(state, xid, database),
+                Effect::Traced(xid) => self.out.traced.push(xid),
+                Effect::LeaseGranted(lease) => self.lease_granted(lease),
                 Effect::LeaseEnded(lease) => self.lease_ended(lease),
                 Effect::Settled(xid) => {
                     self.forget_progress(xid);

@@ -48,6 +48,8 @@ pub(super) struct Queues {
     /// Owners that began to wait or were handed a key, and so may have closed a cycle.
     pub suspects: Vec<Owner>,
     lines: HashMap<Key, VecDeque<Place>, FixedState>,
+    /// In all lines together.
+    places: usize,
     last_wait: WaitId,
 }
 
@@ -88,6 +90,11 @@ struct Place {
 }
 
 impl Queues {
+    /// How many keys are reserved or waited for.
+    pub(super) fn key_count(&self) -> usize {
+        self.reserved.key_count() + self.places
+    }
+
     /// The mode in which the owner has the key, locked or reserved.
     fn mode_of(&self, locks: &Locks, key: Key, owner: Owner) -> Option<LockMode> {
         let locked = owner.xid().and_then(|xid| locks.mode_of(key, xid));
@@ -96,6 +103,10 @@ impl Queues {
 
     /// Somebody who has the key in a mode that excludes this one.
     fn conflict(&self, locks: &Locks, key: Key, owner: Owner, mode: LockMode) -> Option<Owner> {
+        // A lock outranks a reservation that was granted while its stream was lost and its entry in flight.
+        if owner.xid().and_then(|xid| locks.mode_of(key, xid)).is_some_and(|held| held.join(mode) == held) {
+            return None;
+        }
         let mode = self.mode_of(locks, key, owner).map_or(mode, |own| own.join(mode));
         let holder = locks.blocker(key, owner.xid(), mode).map(Owner::Transaction);
         holder.or_else(|| self.reserved.blocker(key, Some(owner), mode))
@@ -155,6 +166,7 @@ impl Queues {
             let line = self.lines.entry(key).or_insert_with(|| VecDeque::with_capacity(1));
             line.insert(line.partition_point(|place| place.rank <= rank), Place { rank, wait: id, mode });
             wait.missing.insert(key, rank);
+            self.places += 1;
         }
         if wait.holds_rows {
             self.holding_rows.insert(id);
@@ -196,6 +208,7 @@ impl Queues {
         let position = self.position(key, rank, wait);
         let line = self.lines.get_mut(&key).expect("a missing key has a line");
         line.remove(position);
+        self.places -= 1;
         if line.is_empty() {
             self.lines.remove(&key);
         }

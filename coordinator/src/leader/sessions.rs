@@ -119,6 +119,11 @@ impl Leader {
         self.propose(Command::EndLease(lease), sequel);
     }
 
+    /// It may have been proposed before a hand-over that failed, and must lapse like any other.
+    pub(super) fn lease_granted(&mut self, lease: u64) {
+        self.sessions.leases_heard_ms.entry(lease).or_insert(self.running_ms);
+    }
+
     pub(super) fn lease_ended(&mut self, lease: u64) {
         self.sessions.leases_heard_ms.remove(&lease);
     }

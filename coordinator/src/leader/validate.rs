@@ -5,12 +5,13 @@ use rescind_proto::{
 };
 
 use super::Leader;
-use crate::state::{State, refusal};
+use crate::state::{DatabaseId, State, refusal};
 
 /// The longest name that identifies something. Text that is only for people is cut to this instead.
 const MAX_TEXT_BYTES: usize = 1024;
 const MAX_LABELS_PER_SET: usize = 16;
 const MAX_SETS_PER_REQUEST: usize = 10_000;
+const MAX_DISCARDS: usize = 2_000_000;
 const MAX_TIMEOUT_MS: u64 = 24 * 60 * 60 * 1000;
 /// A client's idea of cluster time may run ahead after an outage.
 const CLOCK_SLACK_MS: u64 = 60 * 60 * 1000;
@@ -114,8 +115,22 @@ impl Leader {
         Ok(Verdict::Sealed(xid))
     }
 
+    /// Refuses more keys of anybody, once so many are kept that memory is at risk.
+    pub(super) fn check_room(&self, keys: usize) -> Checked {
+        if keys >= self.limits.locks {
+            return Err(refusal(
+                Code::Overloaded,
+                "the coordinator holds more locks than `max-locks` allows",
+            ));
+        }
+        Ok(())
+    }
+
     /// Sheds a transaction at its first registration, so that those under way can finish.
-    pub(super) fn admit(&mut self, state: &State) -> Checked {
+    pub(super) fn admit(&mut self, state: &State, xid: Xid, database: DatabaseId) -> Checked {
+        if state.transactions.contains_key(&xid) {
+            return self.check_room(state.locks.key_count() / 2);
+        }
         let second = self.now_ms / 1000;
         if self.admission.second != second {
             self.admission = Admission { second, admitted: 0 };
@@ -127,6 +142,9 @@ impl Leader {
             "it holds as many transactions as `max-transactions` allows"
         } else if state.locks.key_count() >= limits.locks {
             "it holds as many locks as `max-locks` allows"
+        } else if state.databases[database].discards.values().any(|queue| queue.records.len() >= MAX_DISCARDS)
+        {
+            "no service has been deleting this database's undo records"
         } else if limits.rate.is_some_and(|rate| self.admission.admitted >= rate) {
             "transactions begin faster than `max-rate` allows"
         } else {

@@ -8,7 +8,7 @@ use rescind_proto::{ClientMessage, Inspection, ServerMessage, Xid};
 use crate::{
     leader::{Leader, SessionId},
     raft::Status,
-    state::{DatabaseId, Member, NodeId, State, admin},
+    state::{DatabaseId, Member, NodeId, State, Transaction, admin},
 };
 
 /// How often the driver sends [`Input::Tick`]. Ticks that a stall has missed are not made up.
@@ -101,6 +101,9 @@ pub trait Network {
 
     /// Ends a stream once what was sent on it is delivered.
     fn close(&mut self, session: SessionId);
+
+    /// Tells whoever collects traces of a transaction that has just finished.
+    fn trace(&mut self, _state: &State, _transaction: &Transaction) {}
 }
 
 /// A change to the cluster.

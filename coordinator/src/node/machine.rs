@@ -86,6 +86,9 @@ impl<N: Network> Machine<N> {
                 .drain(..)
                 .for_each(|(session, message)| self.network.to_session(session, message));
             leader.out.closed.drain(..).for_each(|session| self.network.close(session));
+            for transaction in leader.out.traced.drain(..).filter_map(|xid| self.state.find(xid)) {
+                self.network.trace(&self.state, transaction);
+            }
         }
     }
 

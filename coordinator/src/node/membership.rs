@@ -3,11 +3,11 @@
 use ::raft::prelude::{ConfChangeType, MessageType};
 use anyhow::{Result, ensure};
 
-use super::{Change, Envelope, Failure, Identity, Network, Node, Reply};
+use super::{Change, Config, Envelope, Failure, Identity, Network, Node, Reply};
 use crate::{
     leader::Sequel,
     raft::{Disk, Status},
-    state::{Command, NodeId},
+    state::{Command, NodeId, State},
 };
 
 /// How long an admin waits for a change. One that takes longer goes on without them.
@@ -18,6 +18,20 @@ const CAUGHT_UP_ENTRIES: u64 = 256;
 fn is_caught_up(status: &Status, id: NodeId) -> bool {
     let peer = status.peers.get(&id).filter(|peer| peer.active && peer.matched > 0);
     peer.is_some_and(|peer| peer.matched + CAUGHT_UP_ENTRIES >= status.committed)
+}
+
+/// A folder that knows none of the peers would run a second cluster, at an address that services take for theirs.
+pub(super) fn check_peers(config: &Config, state: &State, status: &Status) -> Result<()> {
+    let mut others = config.peers.keys().filter(|&&id| id != config.identity.id).peekable();
+    let is_known =
+        |id| status.voters.contains(id) || status.learners.contains(id) || state.retired.contains(id);
+    ensure!(
+        status.voters.is_empty() || others.peek().is_none() || others.any(is_known),
+        "the data folder belongs to a cluster of the nodes {:?}, which has none of the other --peers. To found a \
+         cluster, use an empty folder; to grow this one, leave out --peers and use `rescind cluster add`",
+        status.voters,
+    );
+    Ok(())
 }
 
 impl<D: Disk, N: Network> Node<D, N> {

@@ -45,6 +45,7 @@ impl<D: Disk, N: Network> Node<D, N> {
         }
         let mut replica =
             Replica::new(id, disk, stored, election_ticks, snapshot_bytes, StdRng::from_rng(&mut random))?;
+        membership::check_peers(&machine.config, &machine.state, &replica.status())?;
         replica.hurry();
         Ok(Self { replica, machine, last_read: random.random(), random, changes: Vec::new() })
     }

@@ -18,8 +18,10 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 use crate::{
     leader::SessionId,
     node::{Envelope, Network},
+    otlp::Exporter,
     security::{Security, Tokens},
     server::Handle,
+    state::{State, Transaction},
 };
 
 const WINDOW_BYTES: u32 = 4 << 20;
@@ -87,15 +89,17 @@ pub(crate) struct Sockets {
     sessions: HashMap<SessionId, Outlet, foldhash::fast::FixedState>,
     links: HashMap<String, mpsc::Sender<Envelope>>,
     security: Security,
+    exporter: Option<Exporter>,
     runtime: tokio::runtime::Handle,
 }
 
 impl Sockets {
-    pub(crate) fn new(security: Security) -> Self {
+    pub(crate) fn new(security: Security, exporter: Option<Exporter>) -> Self {
         Self {
             sessions: HashMap::default(),
             links: HashMap::new(),
             security,
+            exporter,
             runtime: tokio::runtime::Handle::current(),
         }
     }
@@ -127,5 +131,11 @@ impl Network for Sockets {
 
     fn close(&mut self, session: SessionId) {
         self.sessions.remove(&session);
+    }
+
+    fn trace(&mut self, state: &State, transaction: &Transaction) {
+        if let Some(exporter) = &self.exporter {
+            exporter.export(state, transaction);
+        }
     }
 }

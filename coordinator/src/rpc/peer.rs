@@ -142,8 +142,10 @@ async fn deliver(
     queue: &mut ReceiverStream<Envelope>,
     security: &Security,
 ) -> Result<()> {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
     let endpoint = match &security.tls {
-        Some(tls) => Endpoint::from_shared(format!("https://{address}"))?.tls_config(tls.grpc_client())?,
+        Some(tls) => Endpoint::from_shared(format!("https://{address}"))?
+            .tls_config(tls.grpc_client().domain_name(host))?,
         None => {
             ensure!(is_loopback(address), "refusing to connect beyond loopback without TLS");
             Endpoint::from_shared(format!("http://{address}"))?

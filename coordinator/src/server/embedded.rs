@@ -1,6 +1,9 @@
 //! A coordinator inside another program, for its tests and demos.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    thread::JoinHandle,
+};
 
 use anyhow::{Context, Result};
 use tokio::sync::oneshot;
@@ -12,8 +15,18 @@ use crate::settings::Settings;
 #[derive(Debug)]
 pub struct Embedded {
     contacts: Contacts,
-    stop: oneshot::Sender<()>,
-    stopped: oneshot::Receiver<()>,
+    /// How to stop its thread, and how to wait for that.
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+/// Waits, so that the folder is gone even if the program ends next.
+impl Drop for Embedded {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
 }
 
 struct Contacts {
@@ -41,21 +54,18 @@ impl std::fmt::Debug for Contacts {
 /// ```
 pub async fn embed() -> Result<Embedded> {
     let (stop, told_to_stop) = oneshot::channel();
-    let (has_stopped, stopped) = oneshot::channel();
     let (has_started, started) = oneshot::channel();
-    std::thread::Builder::new().name("rescind".into()).spawn(move || {
+    let thread = std::thread::Builder::new().name("rescind".into()).spawn(move || {
         let mut has_started = Some(has_started);
         let announce = |contacts| drop(has_started.take().map(|sender| sender.send(Ok(contacts))));
         if let Err(error) = host(announce, told_to_stop) {
             tracing::error!("the embedded coordinator stopped: {error:#}");
             drop(has_started.map(|sender| sender.send(Err(error))));
         }
-        let _ = has_stopped.send(());
     })?;
     Ok(Embedded {
         contacts: started.await.context("the embedded coordinator did not start")??,
-        stop,
-        stopped,
+        running: Some((stop, thread)),
     })
 }
 
@@ -97,7 +107,6 @@ impl Embedded {
 
     /// Stops it, and returns once its ports are closed and its folder is deleted.
     pub async fn stop(self) {
-        drop(self.stop);
-        let _ = self.stopped.await;
+        let _ = tokio::task::spawn_blocking(|| drop(self)).await;
     }
 }

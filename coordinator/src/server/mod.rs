@@ -19,6 +19,7 @@ use tokio::{
 use crate::{
     folder::Folder,
     node::{Change, Config, Identity, Node, TICK_MS},
+    otlp::Exporter,
     raft::{self, Stored},
     rpc,
     security::Security,
@@ -50,6 +51,7 @@ impl Server {
     pub async fn start(settings: &Settings) -> Result<Self> {
         let (limits, peers, mut security) =
             (settings.limits()?, settings.peers()?, Security::load(settings)?);
+        let exporter = settings.otlp_endpoint.as_deref().map(Exporter::start).transpose()?;
         let founders = peers.keys().copied().chain(peers.is_empty().then_some(settings.id));
         let first = || {
             if settings.join {
@@ -65,7 +67,8 @@ impl Server {
         let advertised = settings.advertised(address, http_address)?;
         let member = Member { address: advertised.0, http_address: advertised.1, folder: folder.id };
         let config = Config { identity: Identity { id: settings.id, member }, peers, limits };
-        let node = Node::new(config, folder, stored, rpc::Sockets::new(security.clone()), rand::random())?;
+        let sockets = rpc::Sockets::new(security.clone(), exporter);
+        let node = Node::new(config, folder, stored, sockets, rand::random())?;
 
         let (jobs, inbox) = mpsc::channel(handle::INBOX_JOBS);
         let readiness = watch::Sender::default();

@@ -90,7 +90,10 @@ pub enum Effect {
     UndoDue(Xid, DatabaseId),
     /// Every database of a rollback is restored or stopped.
     Settled(Xid),
+    LeaseGranted(u64),
     LeaseEnded(u64),
+    /// A transaction with a trace id has finished.
+    Traced(Xid),
 }
 
 /// A refusal with no blocker or outcome.

@@ -203,6 +203,7 @@ impl State {
             effects.push(Effect::Settled(xid));
         }
         if is_committed || transaction.parts.iter().all(|part| part.left == 0) {
+            effects.extend((!transaction.context.trace_id.is_empty()).then_some(Effect::Traced(xid)));
             self.retire(xid);
         }
     }

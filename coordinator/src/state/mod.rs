@@ -128,7 +128,10 @@ impl State {
             Command::Found { cluster } if self.cluster == 0 => self.cluster = cluster,
             Command::Found { .. } => {}
             Command::Introduce(id, member) => self.introduce(id, member),
-            Command::GrantLease(id, lease) => drop(self.leases.entry(id).or_insert(lease)),
+            Command::GrantLease(id, lease) => {
+                self.leases.entry(id).or_insert(lease);
+                effects.push(Effect::LeaseGranted(id));
+            }
             Command::EndLease(id) => self.end_lease(id, effects),
             Command::Describe { database, label, server } => {
                 self.databases.describe(&database, label, server)
@@ -149,7 +152,9 @@ impl State {
 
     /// An unfinished or recent transaction.
     pub fn find(&self, xid: Xid) -> Option<&Transaction> {
-        let mut recent = self.recently_rolled_back.iter().rev().chain(self.recently_committed.iter().rev());
+        let rings = [&self.recently_committed, &self.recently_rolled_back];
+        let at_age = |age| rings.into_iter().filter_map(move |ring| ring.iter().nth_back(age));
+        let mut recent = (0..RECENT_TRANSACTIONS).flat_map(at_age);
         self.transactions.get(&xid).or_else(|| recent.find(|found| found.xid() == xid)).map(Box::as_ref)
     }
 
