@@ -67,14 +67,18 @@ async fn crash(world: &Rc<World>, hosts: &[Rc<Host>]) {
         }
         world.note("node crashed", host.id);
         host.process.kill();
-        // Its peers see their connections break, unless the whole machine went silent.
-        for peer in world.hosts.borrow().values().filter(|_| !world.one_in(4)) {
-            peer.send(Job::Input(Input::PeerLost(host.id)));
-        }
+        announce_loss(world, host.id);
     }
     for host in hosts {
         world.pause(10..3000 / hosts.len() as u64).await;
         host.start(world);
+    }
+}
+
+/// Most peers see their connections from the node break. To the rest it has only gone silent.
+fn announce_loss(world: &World, node: u64) {
+    for peer in world.hosts.borrow().values().filter(|peer| peer.id != node && !world.one_in(4)) {
+        peer.send(Job::Input(Input::PeerLost(node)));
     }
 }
 
@@ -97,9 +101,10 @@ async fn crash_a_service(world: &Rc<World>) {
 
 /// Cuts off a node, with some of the others on its side, in one direction or in both.
 async fn partition(world: &World) {
-    let (fault, loner) = (world.network.next_number(), victim(world).process.name.clone());
+    let (fault, victim) = (world.network.next_number(), victim(world));
+    let loner = &victim.process.name;
     let names = processes(world).into_iter().map(|process| process.name.clone());
-    let (inside, outside): (Vec<_>, Vec<_>) = names.partition(|name| *name == loner || world.one_in(3));
+    let (inside, outside): (Vec<_>, Vec<_>) = names.partition(|name| name == loner || world.one_in(3));
     let (outward, inward) =
         [(true, true), (true, true), (true, false), (false, true)][world.any(0..4) as usize];
     world.note("partition", format_args!("{inside:?}: outward {outward}, inward {inward}"));
@@ -109,6 +114,10 @@ async fn partition(world: &World) {
         {
             world.network.cut(from, to, fault);
         }
+    }
+    // Connections that are reset bring an election at once, while the old leader still believes that it leads.
+    if world.one_in(2) {
+        announce_loss(world, victim.id);
     }
     world.pause(100..5000).await;
     world.network.mend(fault);

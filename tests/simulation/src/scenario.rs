@@ -51,7 +51,7 @@ pub fn run(seed: u64, is_told: bool) -> Run {
 async fn storm(world: &Rc<World>) {
     let founders: Vec<u64> = (1..=[1, 3, 3, 3, 3, 5][world.any(0..6) as usize]).collect();
     let limits = Limits {
-        election_ms: world.any(500..1000),
+        election_ms: world.any(500..2500),
         lease_ms: world.any(1500..7000),
         snapshot_bytes: 1 << world.any(11..18),
         transactions: if world.one_in(5) { 3 } else { 1000 },

@@ -24,14 +24,15 @@ const RERUNS: usize = 4;
 
 /// Keeps the service busy until the faults stop.
 pub fn start(service: &Rc<Service>) {
+    service.spawn(ask_about_others(service.clone()));
     for _ in 0..CALLERS {
         let own = service.clone();
         service.spawn(async move {
             while own.world.is_stormy.get() {
-                match own.world.any(0..6) {
-                    0 => drop(Write::any(&own.world).run(&own, None).await),
-                    1 => ask_about_any(&own).await,
-                    _ => drop(transaction(&own).await),
+                if own.world.one_in(5) {
+                    Write::any(&own.world).run(&own, None).await;
+                } else {
+                    transaction(&own).await;
                 }
                 own.world.pause(1..400).await;
             }
@@ -89,13 +90,16 @@ async fn ask_outcome(
     Ok(Some(outcome))
 }
 
-/// It asks once the transaction may have ended, which is when a deposed leader would answer wrongly.
-async fn ask_about_any(service: &Service) {
+/// Asks soon after a decision, which a deposed leader would not know of, and waits for no earlier answer.
+async fn ask_about_others(service: Rc<Service>) {
     let world = &service.world;
-    if let Some(xid) = world.pick(world.ledger.undecided()) {
-        for _ in 0..3 {
-            world.pause(10..400).await;
-            let _ = ask_outcome(service, xid, Request::AskOutcome(AskOutcome { xid: Some(xid) })).await;
+    while world.is_stormy.get() {
+        let watched = world.ledger.undecided();
+        world.pause(100..500).await;
+        let decided = watched.iter().filter(|&&xid| world.ledger.decision(xid).is_some());
+        if let Some(&xid) = world.pick(decided).or(watched.first()) {
+            let (own, question) = (service.clone(), Request::AskOutcome(AskOutcome { xid: Some(xid) }));
+            service.spawn(async move { _ = ask_outcome(&own, xid, question).await });
         }
     }
 }
