@@ -1,7 +1,7 @@
 //! What only the leader does: it answers streams, queues lock requests, and hands out phase-two work.
 //!
 //! Nothing here is replicated. A new leader starts from the state alone, and clients resend the rest.
-//! Like the state it has no I/O or clock: what it wants sent, logged or confirmed collects in an [`Outbox`].
+//! Like the state it has no I/O or clock: what it wants sent, logged or confirmed collects in its outbox.
 
 mod attachments;
 mod deadlock;

@@ -139,8 +139,9 @@ impl Play {
         self.actors[actor].session = session;
         self.send(actor, 0, Ask::Hello(hello));
         self.cluster.settle();
-        let last = self.cluster.wires.0.borrow_mut().sessions.pop();
-        let Some((_, Some(ServerMessage { body: Some(Told::Welcome(welcome)), .. }))) = last else {
+        let mut traffic = self.cluster.wires.0.borrow_mut();
+        let first = traffic.sessions.extract_if(.., |(to, _)| *to == session).next();
+        let Some(Told::Welcome(welcome)) = first.and_then(|(_, message)| message?.body) else {
             panic!("no Welcome")
         };
         self.actors[actor].lease = welcome.lease;
