@@ -108,12 +108,6 @@ impl Branch {
         }
     }
 
-    /// Gives up reservations. Registered locks stay.
-    pub fn release(&mut self, mut keys: Vec<u64>) {
-        keys.retain(|key| self.reserved.remove(key));
-        self.send_release(keys);
-    }
-
     /// Which of these keys could not be taken now.
     pub async fn check(&self, locks: Vec<LockSet>) -> Result<Vec<u64>, Error> {
         if self.count(&locks)? == 0 {

@@ -13,31 +13,41 @@ macro_rules! failpoint {
 }
 
 mod branch;
+mod capture;
 mod config;
 mod context;
+mod dialect;
 mod error;
 #[cfg(feature = "failpoints")]
 pub mod failpoint;
 mod layer;
 mod link;
+mod pool;
 #[doc(hidden)]
 pub mod protocol;
 mod resource;
+mod schema;
+mod sql;
 mod trace;
 mod transaction;
+mod undo;
 
 use std::fmt;
 
 pub use config::Builder;
 pub use context::{CONTEXT_HEADER, current_xid, outside};
+pub use dialect::Database;
 pub use error::{Error, ErrorKind};
 #[cfg(feature = "reqwest")]
 pub use layer::{HttpClient, HttpError};
 pub use layer::{Join, JoinLayer, Propagate, PropagateLayer};
+pub use pool::*;
 pub use rescind_proto::Xid;
+pub use schema::{Finding, check};
 pub use transaction::{
     Call, GlobalTransaction, Nesting, Outcome, Participant, REPLY_HEADER, TransactionOptions, carry, spawn,
 };
+pub use undo::setup_sql;
 
 /// A service's handle to the coordinator. Clones are cheap, and share one connection.
 #[derive(Clone)]

@@ -1,0 +1,290 @@
+//! INSERT and REPLACE: work out the new rows' unique values, and look under those before and after.
+//!
+//! The table must then have grown by just what the statement's counts say. If not, it is rolled back and run
+//! with more care.
+
+use std::{collections::HashSet, sync::Arc};
+
+use super::capture::{WHOLE_TABLE, whole_table};
+use crate::{
+    capture::{Cell, Change, Key, Lookup, Prediction, Row, Statement, Target, Watch, targets},
+    dialect::{Form, Query, Reply, Result, Value, database_error, has_code},
+    schema::{Site, Table},
+    sql::{Depends, Flavor::MySql, Rows, Source, Splice, Write, span},
+};
+
+struct Insert<'a> {
+    statement: &'a Statement<'a>,
+    source: &'a Source,
+    write: &'a Write,
+    table: &'a Arc<Table>,
+    /// It may meet an existing row, and go on.
+    meets: bool,
+    auto_increment: Option<usize>,
+}
+
+pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> Result<Option<Vec<Change>>> {
+    let (source, write, doubts) = (&statement.plan.source, &statement.writes[0], statement.hints.doubts);
+    let Target { table, effect, .. } = &targets(site, write).await?.remove(0);
+    site.admit(table, effect.events, statement.undoable).await?;
+    let meets = write.skips || write.replaces || write.is_upsert();
+    let auto_increment = table.columns.iter().position(|column| column.auto_increment);
+    let insert = Insert { statement, source, write, table, meets, auto_increment };
+    let simple = doubts == 0 && !meets && write.returning.is_none() && matches!(write.rows, Rows::Values(_));
+    if simple && auto_increment.is_some_and(|column| !Prediction::listed(write, table).contains(&column)) {
+        return insert.with_generated_keys(site).await;
+    }
+    let (prediction, rows) = insert.predict(site, doubts > 0).await?;
+    let foreseen = rows.as_deref().unwrap_or_default();
+    let generates = |row: &Row| {
+        auto_increment.is_some_and(|at| {
+            prediction.knows(&[at]) && row.values[at].int() == 0 && row.values[at].bytes().len() < 2
+        })
+    };
+    if simple
+        && prediction.depends == Depends::Nothing
+        && !foreseen.is_empty()
+        && foreseen.iter().all(generates)
+    {
+        return insert.with_generated_keys(site).await;
+    }
+
+    // The values to look under, for each unique index that allows it.
+    let (mut searches, mut blind, mut findable) = (Vec::new(), false, vec![false; foreseen.len()]);
+    for (index, entry) in table
+        .entries
+        .iter()
+        .enumerate()
+        .filter(|(index, entry)| entry.is_unique() && (meets || table.key == Some(*index)))
+    {
+        let searchable =
+            (entry.plain || (!meets && table.key == Some(index))) && prediction.knows(&entry.columns);
+        blind |= !searchable;
+        let generated = auto_increment.is_some_and(|column| entry.columns.contains(&column));
+        let named = foreseen
+            .iter()
+            .enumerate()
+            .filter(|(_, row)| searchable && row.entries[index].is_some() && !(generated && generates(row)));
+        let values: Vec<Key> =
+            named.map(|(place, row)| (findable[place] = true, row.pick(&entry.columns)).1).collect();
+        searches.push((&entry.columns[..], values));
+    }
+    let by_range = auto_increment.filter(|_| rows.is_none() || findable.contains(&false));
+    let lost =
+        rows.is_none() || foreseen.iter().zip(&findable).any(|(row, findable)| !findable && !generates(row));
+    let lost = lost
+        && (meets || auto_increment.is_none_or(|column| Prediction::listed(write, table).contains(&column)));
+    let whole = doubts >= WHOLE_TABLE || lost || (blind && write.replaces);
+
+    let mut watch = Watch::default();
+    // A locking read of an absent value locks its gap, and two inserts into one gap would then deadlock.
+    let locking = doubts > 0 || write.replaces;
+    let mut met = Vec::new();
+    if meets || prediction.depends == Depends::OnTables {
+        met = search(site, table, &searches, locking).await?;
+        if !locking {
+            met = Lookup::by_key(table)
+                .read(site, &met.iter().map(|row| row.key(table)).collect::<Vec<_>>())
+                .await?;
+        }
+        met.iter().for_each(|row| watch.before(table, row.clone(), meets));
+    }
+    if whole {
+        site.wire.prepare(source.original()).await?;
+        met = whole_table(site, table).await?;
+        met.iter().for_each(|row| watch.before(table, row.clone(), false));
+    }
+    watch.descend(site, table, effect, &met).await?;
+    let floor = match by_range.filter(|_| !whole) {
+        Some(column) => Some((column, insert.highest(site, column).await?)),
+        None => None,
+    };
+    let (reply, updates) = insert.run(site, &prediction, foreseen).await?;
+
+    let mut found = if whole {
+        whole_table(site, table).await?
+    } else {
+        search(site, table, &searches, locking || !meets).await?
+    };
+    let present: HashSet<_> = found.iter().flat_map(|row| row.entries.iter().copied().enumerate()).collect();
+    if whole || locking || !meets {
+        std::mem::take(&mut found).into_iter().for_each(|row| watch.after(table, row));
+    }
+    if let Some((column, floor)) = floor {
+        found.extend(insert.above(site, column, &floor).await?);
+    }
+    // A plain read shows our own rows, but others' only as the snapshot has them.
+    found.iter().for_each(|row| watch.expect(table, row.key(table)));
+    watch.reread(site).await?;
+    watch.chase(site).await?;
+
+    let ((growth, altered), count, affected) =
+        (watch.tally(table), foreseen.len() as i64, reply.affected as i64);
+    let accounted = if write.replaces {
+        // Replacing a row with its equal counts as a plain insert, and RETURNING hides the count.
+        let all_present = table
+            .key
+            .is_some_and(|key| foreseen.iter().all(|row| present.contains(&(key, row.entries[key]))));
+        whole || growth == 2 * count - affected || (growth < 2 * count - affected && all_present)
+    } else if write.is_upsert() {
+        (whole && rows.is_none())
+            || (growth == count - updates && (whole || !blind || altered == affected - count))
+    } else {
+        growth == affected.max(reply.answered as i64)
+    };
+    Ok(accounted.then(|| watch.changes(false)))
+}
+
+async fn search(
+    site: &mut Site<'_>,
+    table: &Table,
+    searches: &[(&[usize], Vec<Key>)],
+    locking: bool,
+) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for (columns, values) in searches {
+        rows.extend(Lookup::by(table, columns).locking(locking).read(site, values).await?);
+    }
+    Ok(rows)
+}
+
+impl Insert<'_> {
+    /// One statement's generated keys are consecutive, if it has a list of rows and gives none a key.
+    async fn with_generated_keys(&self, site: &mut Site<'_>) -> Result<Option<Vec<Change>>> {
+        let reply = site.wire.run(Query::new(Form::Answer, self.source.original())).await?;
+        site.allow(reply.affected as usize, 0)?;
+        let step = match reply.affected {
+            0 | 1 => 1,
+            _ => site.wire.script("SELECT @@auto_increment_increment").await?[0][0].int() as u64,
+        };
+        let keys: Vec<Key> = (0..reply.affected)
+            .map(|row| vec![Value::Bytes((reply.generated + row * step).to_string().into())])
+            .collect();
+        let rows = Lookup::by(self.table, self.auto_increment.as_slice()).read(site, &keys).await?;
+        Ok((rows.len() == keys.len())
+            .then(|| rows.into_iter().map(|row| Change::new(self.table, None, Some(row))).collect()))
+    }
+
+    /// The new rows' unique values, or `None` where a query can't tell.
+    async fn predict(&self, site: &mut Site<'_>, locking: bool) -> Result<(Prediction, Option<Vec<Row>>)> {
+        let table = &**self.table;
+        let unique = |column: usize| {
+            table.entries.iter().any(|entry| entry.is_unique() && entry.columns.contains(&column))
+        };
+        let wanted = |column: usize| {
+            table.key_columns().contains(&column)
+                || Some(column) == self.auto_increment
+                || (self.meets && unique(column))
+        };
+        let (most, random) = match self.write.rows {
+            Rows::Query(query) => (Depends::OnTables, self.source.is_random(query)),
+            _ => (Depends::OnChance, false),
+        };
+        let prediction = Prediction::of_insert(self.source, self.write, table, &wanted, most);
+        if random {
+            return Ok((prediction, None));
+        }
+        let suffix = if locking { " LOCK IN SHARE MODE" } else { "" };
+        let rows = match prediction.evaluate(site, self.source, &self.write.with, table, suffix).await {
+            Err(error) if database_error(&error).is_some() && !has_code(&error, &["40001", "HY000"]) => None,
+            rows => rows?,
+        };
+        Ok((prediction, rows))
+    }
+
+    /// As the transaction's snapshot has it. Any row above it that the snapshot shows later is our own.
+    async fn highest(&self, site: &mut Site<'_>, column: usize) -> Result<Value> {
+        let sql = format!(
+            "SELECT CAST(IFNULL(MAX({}), 0) + 0 AS BINARY) FROM {}",
+            self.table.columns[column].sql, self.table.sql
+        );
+        Ok(site.wire.rows(Query::own(sql, [])).await?.concat().pop().unwrap_or_default())
+    }
+
+    async fn above(&self, site: &mut Site<'_>, column: usize, floor: &Value) -> Result<Vec<Row>> {
+        let lookup = Lookup::by(self.table, &[column]).locking(false);
+        let (mut query, column) = (lookup.select(site.dialect()), &self.table.columns[column]);
+        super::values::bind(&column.kind, floor, query.push("t.").push(&column.sql).push(" > "));
+        lookup.finish(site, query).await
+    }
+
+    /// Runs the statement, and tells how many of its rows took an upsert's UPDATE.
+    async fn run(&self, site: &mut Site<'_>, prediction: &Prediction, rows: &[Row]) -> Result<(Reply, i64)> {
+        let (all, mut sql) = (self.statement.plan.statement, Splice::new(self.source));
+        let fixes = prediction.depends == Depends::OnChance && !rows.is_empty();
+        let mut written = if fixes { self.fix_chance(&mut sql, prediction, rows) } else { all.start };
+        if let Some(first) = self.write.assignments.first() {
+            // The affected count does not tell an insert from an update that changes nothing.
+            let key = format!(
+                "{}.{}",
+                MySql.quote(&self.table.name.table),
+                self.table.columns[self.table.key_columns()[0]].sql
+            );
+            sql.piece(span(std::mem::replace(&mut written, first.whole.start), first.whole.start));
+            sql.text(&format!("{key} = IF((@rescind_met := @rescind_met + 1) > 0, {key}, {key}),"));
+            site.wire.script("SET @rescind_met = 0").await?;
+        }
+        sql.piece(span(written, all.end));
+        let text =
+            sql.finish().filter(|_| written > all.start).unwrap_or_else(|| self.source.original().into());
+        let reply = site.wire.run(Query::new(Form::Answer, text).recurring(!fixes)).await?;
+        let updates = if self.write.is_upsert() {
+            site.wire.script("SELECT @rescind_met").await?[0][0].int()
+        } else {
+            0
+        };
+        Ok((reply, updates))
+    }
+
+    /// Writes the rows with each value such as `UUID()` replaced by what it gave. Returns the token reached.
+    fn fix_chance(&self, sql: &mut Splice<'_>, prediction: &Prediction, rows: &[Row]) -> usize {
+        let (source, write, table) = (self.source, self.write, &**self.table);
+        let (Rows::Values(tuples), listed) = (&write.rows, Prediction::listed(write, table)) else {
+            return 0;
+        };
+        let by_chance = |row: usize, column: &usize| {
+            let cell = prediction
+                .columns
+                .iter()
+                .position(|known| known == column)
+                .map(|place| &prediction.rows[row][place]);
+            cell.is_some_and(|cell| match cell {
+                Cell::Written(span) => source.depends(*span) == Depends::OnChance,
+                Cell::Sql(_) => table.default_depends(*column) == Depends::OnChance,
+            })
+        };
+        let constant = |row: usize, column: usize| {
+            let mut query = Query::new(Form::Script, "");
+            super::values::bind(&table.columns[column].kind, &rows[row].values[column], &mut query);
+            query.sql
+        };
+        let added: Vec<_> = prediction
+            .columns
+            .iter()
+            .copied()
+            .filter(|column| !listed.contains(column) && by_chance(0, column))
+            .collect();
+        let assigns = source.is(write.column_list.end, "set");
+        sql.piece(span(self.statement.plan.statement.start, write.column_list.start));
+        if !assigns {
+            let names: Vec<_> =
+                listed.iter().chain(&added).map(|column| table.columns[*column].sql.as_str()).collect();
+            sql.text("(").text(&names.join(", ")).text(")");
+        }
+        let mut written = write.column_list.end;
+        for (row, tuple) in tuples.iter().enumerate() {
+            for (cell, column) in tuple.cells.iter().zip(&listed).filter(|(_, column)| by_chance(row, column))
+            {
+                sql.piece(span(std::mem::replace(&mut written, cell.end), cell.start))
+                    .instead_of(*cell, &constant(row, *column));
+            }
+            sql.piece(span(std::mem::replace(&mut written, tuple.end), tuple.end));
+            for (place, column) in added.iter().enumerate() {
+                sql.text(if place + tuple.cells.len() > 0 { ", " } else { "" });
+                sql.text(&if assigns { format!("{} = ", table.columns[*column].sql) } else { String::new() })
+                    .text(&constant(row, *column));
+            }
+        }
+        written
+    }
+}

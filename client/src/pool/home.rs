@@ -1,0 +1,69 @@
+//! What all the handles and connections of one wrapped pool share.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use quick_cache::{Weighter, sync::Cache};
+
+use crate::{
+    Rescind,
+    dialect::{Result, refusal},
+    resource::Attachment,
+    sql::Plan,
+    undo::{Standing, Store},
+};
+
+const PLAN_CACHE_BYTES: u64 = 32 << 20;
+
+#[derive(Clone)]
+struct PlanSize;
+
+impl Weighter<String, Arc<Plan>> for PlanSize {
+    fn weight(&self, text: &String, _: &Arc<Plan>) -> u64 {
+        // Tokens take about ten times the room of their text.
+        500 + 12 * text.len() as u64
+    }
+}
+
+pub(super) struct Home {
+    pub rescind: Rescind,
+    pub store: Arc<Store>,
+    pub attachment: Attachment,
+    plans: Cache<String, Arc<Plan>, PlanSize>,
+    announced: Mutex<Option<Arc<Standing>>>,
+}
+
+impl Home {
+    pub fn new(rescind: &Rescind, store: Store) -> Self {
+        let store = Arc::new(store);
+        let (attachment, plans) =
+            (rescind.attach(store.clone()), Cache::with_weighter(256, PLAN_CACHE_BYTES, PlanSize));
+        Self { rescind: rescind.clone(), store, attachment, plans, announced: Mutex::default() }
+    }
+
+    pub fn plan(&self, text: &str) -> Result<Arc<Plan>> {
+        if let Some(plan) = self.plans.get(text) {
+            return Ok(plan);
+        }
+        let catalog = &self.store.catalog;
+        let limits = catalog.options.limits;
+        if text.len() > limits.sql_bytes {
+            let most = limits.sql_bytes;
+            return Err(refusal(format!(
+                "its text is longer than the limit of {most} bytes; raise `Limits::sql_bytes`"
+            )));
+        }
+        let plan = Arc::new(Plan::new(catalog.dialect.flavor(), text, limits.nesting));
+        self.plans.insert(text.into(), plan.clone());
+        Ok(plan)
+    }
+
+    /// Waits until the coordinator has accepted the database, on the server that it now runs on.
+    pub async fn attached(&self, standing: &Arc<Standing>) -> Result<()> {
+        let known = self.announced.lock().replace(standing.clone());
+        if known.is_some_and(|known| (&known.id, &known.server) != (&standing.id, &standing.server)) {
+            self.attachment.refresh();
+        }
+        Ok(self.attachment.ready().await.map(drop)?)
+    }
+}

@@ -1,0 +1,212 @@
+//! A pooled connection that is taken when first needed, and is never pooled again in an unknown state.
+
+use async_trait::async_trait;
+use futures_util::{TryStreamExt, future::BoxFuture};
+use sqlx::{Arguments, AssertSqlSafe, Either, SqlSafeStr, pool::PoolConnection};
+use tokio::{runtime::Handle, task::JoinHandle};
+
+use crate::{
+    Database,
+    dialect::{Bound, Form, Item, Query, Reply, Result, Value, Wire},
+    undo::Spare,
+};
+
+enum Slot<DB: Database> {
+    Empty,
+    Ready(PoolConnection<DB>),
+    /// A task is rolling back a dropped transaction on it.
+    Away(JoinHandle<Option<PoolConnection<DB>>>),
+    /// It was closed with a transaction open.
+    Lost,
+}
+
+pub(crate) struct Line<DB: Database> {
+    pool: sqlx::Pool<DB>,
+    slot: Slot<DB>,
+    pinned: bool,
+    in_flight: bool,
+    /// The statement that the caller gave, and what it has produced for the caller.
+    pub(super) caller: Option<Bound<DB>>,
+    pub(super) answer: Vec<Item<DB>>,
+}
+
+impl<DB: Database> Line<DB> {
+    pub fn new(pool: sqlx::Pool<DB>) -> Self {
+        Self { pool, slot: Slot::Empty, pinned: false, in_flight: false, caller: None, answer: Vec::new() }
+    }
+
+    pub(super) async fn connection(&mut self) -> Result<&mut DB::Connection> {
+        if self.in_flight {
+            self.sever();
+        }
+        if let Slot::Away(task) = &mut self.slot {
+            let gone = if self.pinned { Slot::Lost } else { Slot::Empty };
+            self.slot = task.await.ok().flatten().map_or(gone, Slot::Ready);
+        }
+        if let Slot::Empty = self.slot {
+            self.slot = Slot::Ready(self.pool.acquire().await?);
+        }
+        match &mut self.slot {
+            Slot::Ready(connection) => Ok(connection),
+            _ => {
+                Err(std::io::Error::other("the connection was closed in the middle of a transaction").into())
+            }
+        }
+    }
+
+    /// Runs a script in the background, for a caller that can't wait.
+    pub(super) fn run_detached(&mut self, script: String) {
+        let Ok(runtime) = Handle::try_current() else { return self.sever() };
+        let mut away = Self::new(self.pool.clone());
+        (away.slot, away.pinned, away.in_flight) =
+            (std::mem::replace(&mut self.slot, Slot::Empty), true, self.in_flight);
+        self.in_flight = false;
+        self.slot = Slot::Away(runtime.spawn(async move {
+            away.run(Query::new(Form::Script, script)).await.ok()?;
+            if let Slot::Ready(connection) = std::mem::replace(&mut away.slot, Slot::Empty) {
+                Some(connection)
+            } else {
+                None
+            }
+        }));
+    }
+
+    fn bind(&mut self, query: Query) -> Result<Bound<DB>> {
+        let caller = self.caller.as_ref().filter(|_| query.form != Form::Own);
+        let mut arguments = caller.and_then(|caller| caller.arguments.clone());
+        match query.form {
+            Form::Script => arguments = None,
+            Form::Answer => {}
+            // Our own rows must come in the binary protocol, whichever the caller chose.
+            _ => arguments.get_or_insert_default().reserve(query.params.len(), 0),
+        }
+        for value in query.params {
+            DB::bind(arguments.get_or_insert_default(), value).map_err(sqlx::Error::Encode)?;
+        }
+        let persistent = query.recurs && caller.is_none_or(|caller| caller.persistent);
+        Ok(Bound { sql: AssertSqlSafe(query.sql).into_sql_str(), arguments, persistent })
+    }
+}
+
+#[async_trait]
+impl<DB: Database> Wire for Line<DB> {
+    async fn run(&mut self, query: Query) -> Result<Reply> {
+        let (form, limits) = (query.form, query.limits);
+        let bound = self.bind(query)?;
+        self.connection().await?;
+        let Slot::Ready(connection) = &mut self.slot else { unreachable!("just connected") };
+        let answers = matches!(form, Form::Counted | Form::Answer);
+        if answers {
+            self.answer.clear();
+        }
+        let (mut reply, mut bytes) = (Reply::default(), 0);
+        self.in_flight = true;
+        let result = async {
+            let mut items = DB::stream(connection, bound);
+            while let Some(item) = items.try_next().await? {
+                match &item {
+                    Either::Left(result) => {
+                        reply.affected += DB::affected(result);
+                        reply.generated = DB::generated(result);
+                    }
+                    Either::Right(_) if form == Form::Answer => reply.answered += 1,
+                    Either::Right(row) => {
+                        let values = DB::values(row)?;
+                        bytes += values.iter().map(Value::size).sum::<usize>();
+                        reply.rows.push(values);
+                        limits.map_or(Ok(()), |limits| limits.allow(reply.rows.len(), bytes))?;
+                        continue;
+                    }
+                }
+                self.answer.extend(answers.then_some(item));
+            }
+            Ok(())
+        };
+        let result = result.await;
+        self.in_flight = false;
+        result.map(|()| reply)
+    }
+
+    async fn prepare(&mut self, sql: &str) -> Result<()> {
+        DB::prepare(self.connection().await?, AssertSqlSafe(sql).into_sql_str(), &[]).await.map(drop)
+    }
+
+    fn pin(&mut self, pinned: bool) {
+        self.pinned = pinned;
+        if !pinned && matches!(self.slot, Slot::Lost) {
+            self.slot = Slot::Empty;
+        }
+    }
+
+    fn step_aside(&mut self) {
+        if !self.pinned && !self.in_flight {
+            self.slot = Slot::Empty;
+        }
+    }
+
+    fn sever(&mut self) {
+        self.in_flight = false;
+        match std::mem::replace(&mut self.slot, if self.pinned { Slot::Lost } else { Slot::Empty }) {
+            Slot::Ready(connection) => drop(connection.detach()),
+            Slot::Away(task) => {
+                let close = async move { task.await.ok().flatten().map(PoolConnection::detach) };
+                drop(Handle::try_current().map(|runtime| runtime.spawn(close)));
+            }
+            Slot::Empty | Slot::Lost => {}
+        }
+    }
+}
+
+impl<DB: Database> Drop for Line<DB> {
+    fn drop(&mut self) {
+        if self.pinned || self.in_flight {
+            self.sever();
+        }
+    }
+}
+
+pub(super) struct SparePool<DB: Database> {
+    pub users: sqlx::Pool<DB>,
+    own: std::sync::OnceLock<sqlx::Pool<DB>>,
+}
+
+impl<DB: Database> SparePool<DB> {
+    pub fn beside(users: sqlx::Pool<DB>) -> Self {
+        Self { users, own: Default::default() }
+    }
+
+    /// Made on first use, since that needs a runtime. It keeps the user's `after_connect` hook.
+    fn own(&self) -> &sqlx::Pool<DB> {
+        let own = self.own.get_or_init(|| {
+            let options = self.users.options().clone();
+            let most = (options.get_max_connections() / 2).clamp(2, 16);
+            let options = options
+                .max_connections(most)
+                .min_connections(0)
+                .idle_timeout(std::time::Duration::from_secs(30));
+            options.connect_lazy_with((*self.users.connect_options()).clone())
+        });
+        // The user may have replaced a password.
+        own.set_connect_options((*self.users.connect_options()).clone());
+        own
+    }
+
+    pub async fn close(&self) {
+        if let Some(own) = self.own.get() {
+            own.close().await;
+        }
+    }
+}
+
+impl<DB: Database> Spare for std::sync::Arc<SparePool<DB>> {
+    fn line(&self) -> Box<dyn Wire> {
+        Box::new(Line::new(if self.users.is_closed() { &self.users } else { self.own() }.clone()))
+    }
+
+    fn closed(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            self.users.close_event().await;
+            self.close().await;
+        })
+    }
+}

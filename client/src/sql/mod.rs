@@ -1,0 +1,196 @@
+//! From a statement's text to a plan. Pure: it knows no schema, and its plans are cached by text.
+//!
+//! sqlparser's tokens divide a statement into clauses, and its parser reads the expressions that matter.
+//! Whole statements are not parsed into trees, since the parser rejects or misreads some ordinary ones.
+
+mod counter;
+mod expr;
+mod from;
+mod locking;
+mod routine;
+mod splice;
+#[cfg(test)]
+mod tests;
+mod tokens;
+mod write;
+
+pub(crate) use counter::{CounterUse, Direction, counter_use};
+pub(crate) use expr::{CLOCK, Depends, Pin};
+pub(crate) use from::{FromItem, Name, Origin, With};
+pub(crate) use locking::LockingSelect;
+pub(crate) use routine::{Body, Call, calls, mentions};
+pub(crate) use splice::Splice;
+pub(crate) use tokens::{Flavor, Kind, Source, Span, span};
+pub(crate) use write::{Assignment, Rows, Verb, Write};
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub source: Source,
+    /// Without a final semicolon.
+    pub statement: Span,
+    pub action: Action,
+    pub calls: Vec<Call>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Read,
+    /// SET and its like, which can be replayed after BEGIN.
+    Setting,
+    LockingRead(Vec<LockingSelect>),
+    Write {
+        with: With,
+        writes: Vec<Write>,
+    },
+    /// Why, and what to do instead.
+    Refused(String),
+    /// Likely a syntax error, which the database words best.
+    Unreadable(String),
+}
+
+const USE_UNPROTECTED: &str = "run it on `pool.unprotected()`";
+
+const SCHEMA_CHANGES: &[&str] = &[
+    "create", "alter", "drop", "truncate", "rename", "grant", "revoke", "comment", "refresh", "reindex",
+    "vacuum", "cluster", "analyze", "optimize", "repair", "attach", "detach", "copy", "load", "import",
+    "use", "lock",
+];
+
+const UNSAFE_SETTINGS: &[&str] = &[
+    "autocommit",
+    "global",
+    "persist",
+    "persist_only",
+    "password",
+    "statement",
+    "foreign_key_checks",
+    "unique_checks",
+    "sql_log_bin",
+    "session_replication_role",
+    "sql_select_limit",
+    "names",
+    "character",
+];
+
+impl Plan {
+    pub fn new(flavor: Flavor, text: &str, max_nesting: usize) -> Self {
+        let source = match Source::read(flavor, text) {
+            Ok(source) => source,
+            Err(why) => {
+                let source = Source::read(flavor, "").expect("empty text has no bad token");
+                return Self {
+                    source,
+                    statement: span(0, 0),
+                    action: Action::Unreadable(why),
+                    calls: Vec::new(),
+                };
+            }
+        };
+        let statements = source.split(source.whole(), ";");
+        let mut actions = statements.iter().map(|statement| classify(&source, *statement));
+        let action = if source.nesting > max_nesting {
+            Action::Refused(format!(
+                "brackets nest deeper than the limit of {max_nesting}; raise `Limits::nesting`"
+            ))
+        } else if statements.len() == 1 {
+            actions.next().unwrap_or(Action::Read)
+        } else {
+            match actions.find(|action| !matches!(action, Action::Read | Action::Setting)) {
+                None => Action::Read,
+                Some(refused @ Action::Refused(_)) => refused,
+                Some(_) => {
+                    Action::Refused("one string holds several statements; send them one at a time".into())
+                }
+            }
+        };
+        let action = match action {
+            Action::Write { .. } | Action::LockingRead(_) if source.versioned => Action::Refused(
+                "only some servers run the text of a /*! */ comment; write that text plainly, or remove it"
+                    .into(),
+            ),
+            action => action,
+        };
+        let calls = calls(&source, source.whole());
+        Self { statement: statements.first().copied().unwrap_or_default(), source, action, calls }
+    }
+}
+
+fn classify(source: &Source, statement: Span) -> Action {
+    let first = source.skip(statement.start, &["("]);
+    let verb = source.token(first).to_ascii_uppercase();
+    let is = |words: &[&str]| source.is_any(first, words);
+    let on = |flavor| source.flavor == flavor;
+    if source.starts_query(first) || is(write::VERBS) || (on(Flavor::MySql) && is(&["do"])) {
+        query_or_write(source, statement).unwrap_or_else(Action::Refused)
+    } else if is(&["explain", "describe", "desc"]) {
+        let explained =
+            source.find(statement, &[write::VERBS, &["select", "with", "create", "execute"]].concat());
+        let runs = source.has(span(first, explained), &["analyze", "analyse"]) && explained < statement.end;
+        if runs && !matches!(classify(source, span(explained, statement.end)), Action::Read) {
+            return Action::Refused(format!("EXPLAIN ANALYZE runs its statement; {USE_UNPROTECTED}"));
+        }
+        Action::Read
+    } else if is(&["set", "reset"]) {
+        let unsafe_name = |at: usize| {
+            let name = source.token(at).trim_start_matches("@@").to_ascii_lowercase();
+            let names_one = source.is_any(at - 1, &["set", "session", "local", ",", "."]);
+            names_one && (UNSAFE_SETTINGS.contains(&name.as_str()) || name.starts_with("global."))
+        };
+        match source.top(span(first + 1, statement.end)).find(|at| unsafe_name(*at)) {
+            Some(at) => {
+                Action::Refused(format!("SET {} would defeat the undo; {USE_UNPROTECTED}", source.token(at)))
+            }
+            None if on(Flavor::MySql) && is(&["reset"]) => {
+                Action::Refused(format!("RESET: {USE_UNPROTECTED}"))
+            }
+            None if on(Flavor::MySql) => Action::Read,
+            None => Action::Setting,
+        }
+    } else if is(&["pragma"]) && source.has(statement, &["="]) {
+        Action::Refused(format!(
+            "a PRAGMA that sets a value belongs in the connect options; or {USE_UNPROTECTED}"
+        ))
+    } else if is(&["show", "pragma", "notify"])
+        || (on(Flavor::Postgres) && is(&["lock", "fetch", "move", "close"]))
+    {
+        Action::Read
+    } else if is(&["declare"]) && matches!(locking::find(source, statement).as_deref(), Ok([])) {
+        Action::Read
+    } else if is(&["begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release", "xa"]) {
+        Action::Refused(format!(
+            "{verb} as text would hide a transaction; use `begin()`, `commit()` and `rollback()`"
+        ))
+    } else if is(SCHEMA_CHANGES) {
+        Action::Refused(format!("{verb} can't be undone row by row; {USE_UNPROTECTED}"))
+    } else if is(&["call", "do", "execute", "prepare", "handler", "listen", "declare"]) {
+        Action::Refused(format!(
+            "what {verb} does can't be seen; send its statements one by one, or {USE_UNPROTECTED}"
+        ))
+    } else {
+        Action::Unreadable(format!("{verb} is not a statement that Rescind knows; {USE_UNPROTECTED}"))
+    }
+}
+
+fn query_or_write(source: &Source, statement: Span) -> Result<Action, String> {
+    let statement = source.unwrapped(statement);
+    let with = from::with(source, statement)?;
+    let bodies = with.ctes.iter().enumerate().map(|(index, cte)| (cte.body, Some(index)));
+    let mut writes = Vec::new();
+    for (body, cte) in bodies.chain([(statement, None)]) {
+        if source.is_any(from::with(source, body)?.span.end, write::VERBS) {
+            writes.push(Write::parse(source, body, cte)?);
+        }
+    }
+    let selects_into = |at: usize| {
+        let of_write = writes.iter().any(|write| write.body.all().contains(&at));
+        source.is(at, "into") && !of_write && !source.token(at + 1).starts_with('@')
+    };
+    if statement.all().any(selects_into) {
+        return Err(format!("SELECT INTO makes a table or a file; {USE_UNPROTECTED}"));
+    }
+    if !writes.is_empty() {
+        return Ok(Action::Write { with, writes });
+    }
+    let selects = locking::find(source, statement)?;
+    Ok(if selects.is_empty() { Action::Read } else { Action::LockingRead(selects) })
+}

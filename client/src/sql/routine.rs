@@ -1,0 +1,168 @@
+//! What a trigger's or a function's body may do, judged from its words. In doubt, it writes.
+
+use super::tokens::{Flavor, Kind, Source, Span, span};
+
+const WRITES: &[&str] = &[
+    "insert", "update", "delete", "merge", "replace", "truncate", "execute", "call", "create", "alter",
+    "drop", "copy", "refresh", "grant", "revoke", "commit", "rollback", "prepare", "import", "outfile",
+    "dumpfile",
+];
+
+/// Words before a bracket that call nothing.
+const NOT_CALLS: &[&str] = &[
+    "all",
+    "and",
+    "any",
+    "array",
+    "as",
+    "between",
+    "by",
+    "case",
+    "cast",
+    "coalesce",
+    "conflict",
+    "distinct",
+    "else",
+    "elseif",
+    "elsif",
+    "exists",
+    "filter",
+    "from",
+    "if",
+    "in",
+    "index",
+    "join",
+    "lateral",
+    "limit",
+    "materialized",
+    "not",
+    "nullif",
+    "on",
+    "or",
+    "over",
+    "partition",
+    "return",
+    "returning",
+    "row",
+    "select",
+    "set",
+    "then",
+    "union",
+    "using",
+    "value",
+    "values",
+    "when",
+    "where",
+];
+
+#[derive(Debug, Default)]
+pub(crate) struct Body {
+    /// Why running it again, or not undoing it, is unsafe.
+    pub harm: Option<&'static str>,
+    /// It may end the statement with an error, or drop the row.
+    pub rejects: bool,
+    /// The columns of its own row that it sets.
+    pub stamps: Vec<String>,
+    pub calls: Vec<Call>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Call {
+    pub schema: Option<String>,
+    pub name: String,
+}
+
+pub(crate) fn calls(source: &Source, within: Span) -> Vec<Call> {
+    let call = |at: usize| {
+        let qualified = source.is(at.wrapping_sub(1), ".");
+        let before = at.wrapping_sub(if qualified { 3 } else { 1 });
+        let names_a_table = source.is_any(before, &["into", "as", "with", "recursive", "::"]);
+        let name = source.name(at).filter(|_| !names_a_table && !source.is_any(at, NOT_CALLS))?;
+        Some(Call { schema: source.name(at.wrapping_sub(2)).filter(|_| qualified), name })
+    };
+    let mut calls: Vec<_> = within.all().filter(|at| source.is(at + 1, "(")).filter_map(call).collect();
+    calls.sort();
+    calls.dedup();
+    calls
+}
+
+impl Body {
+    pub fn harmful(harm: &'static str) -> Self {
+        Self { harm: Some(harm), ..Self::default() }
+    }
+
+    /// `before_row` is for a trigger that drops the row by returning NULL.
+    pub fn read(flavor: Flavor, text: &str, before_row: bool) -> Self {
+        let Ok(source) = Source::read(flavor, text) else { return Self::harmful("can't be read") };
+        let mut body = Self::within(&source, source.whole());
+        let drops_row = |at| source.is(at, "return") && source.is(at + 1, "null");
+        body.rejects |= before_row && source.whole().all().any(drops_row);
+        body
+    }
+
+    pub fn within(source: &Source, text: Span) -> Self {
+        let mut body = Self { calls: calls(source, text), ..Self::default() };
+        let (mut in_set, mut in_into) = (false, false);
+        for at in text.all() {
+            let before = at.wrapping_sub(1);
+            let innocent = source.is_any(before, &["for", "key"]) || source.is(at + 1, "(");
+            if source.is_any(at, WRITES) && (!innocent || source.is_any(at, &["execute", "copy"])) {
+                body.harm = Some("writes rows");
+            }
+            body.rejects |= source.is_any(at, &["signal", "resignal", "assert"])
+                || (source.is(at, "raise")
+                    && !source.is_any(at + 1, &["notice", "debug", "log", "info", "warning"]));
+            in_set = source.is(at, "set") || (in_set && !source.is(at, ";"));
+            in_into = source.is(at, "into") || (in_into && !source.is_any(at, &[";", "from"]));
+            if !source.is(at, "new") {
+                continue;
+            }
+            let opens = source.is_any(before, &[";", "begin", "then", "else", "loop", "set"])
+                || (in_set && source.is(before, ","));
+            let (path, end) = source.path(at);
+            if in_into || (opens && source.is_any(end, &["=", ":=", "["])) {
+                match path.get(1) {
+                    Some(column) => body.stamps.push(column.clone()),
+                    None => body.harm = Some("replaces its whole row"),
+                }
+            }
+        }
+        body
+    }
+
+    /// SQLite's triggers stamp a row with `UPDATE own_table SET .. WHERE key = NEW.key`.
+    pub fn of_sqlite_trigger(source: &Source, text: Span, table: &str, keys: &[Vec<String>]) -> Self {
+        let mut body = Self::default();
+        let same = |a: &str, b: &str| Flavor::Sqlite.same_name(a, b);
+        for statement in source.split(text, ";") {
+            let is_update = source.is(statement.start, "update");
+            let update = is_update.then(|| super::Write::parse(source, statement, None).ok()).flatten();
+            let Some(update) = update.filter(|update| same(&update.target().alias, table)) else {
+                let other = Self::within(source, statement);
+                body.harm = body.harm.or(other.harm);
+                body.rejects |= other.rejects;
+                continue;
+            };
+            let own_value = |term: Span| {
+                let equals = source.find(term, &["=", "==", "is"]);
+                let (a, b) =
+                    (source.column(span(term.start, equals))?, source.column(span(equals + 1, term.end))?);
+                let of_row = |table: &Option<String>| table.iter().any(|t| same(t, "new") || same(t, "old"));
+                (same(&a.column, &b.column) && of_row(&a.table) != of_row(&b.table)).then_some(a.column)
+            };
+            let matched: Vec<_> = source.conjuncts(update.filter).into_iter().filter_map(own_value).collect();
+            if !keys.iter().any(|key| key.iter().all(|column| matched.iter().any(|one| same(one, column)))) {
+                body.harm = Some("writes rows");
+            }
+            body.stamps
+                .extend(update.assignments.into_iter().flat_map(|one| one.columns).map(|one| one.column));
+        }
+        body
+    }
+}
+
+/// The names in an expression, some of which are columns.
+pub(crate) fn mentions(source: &Source, within: Span) -> impl Iterator<Item = String> {
+    let named = |at: &usize| matches!(source.kind(*at), Kind::Word | Kind::Quoted(_));
+    within.all().filter(named).filter_map(|at| source.name(at))
+}

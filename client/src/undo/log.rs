@@ -1,0 +1,246 @@
+//! Rescind's own tables, and every statement on `undo_log`.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::SystemTime,
+};
+
+use rescind_proto::{BranchRef, Stray, Xid};
+
+use super::record::{self, FORMAT, Inverse};
+use crate::{
+    Database, WrapOptions,
+    dialect::{Dialect, Query, Result, Value, Wire},
+    sql::Flavor,
+};
+
+pub(crate) const OWN_TABLES: [&str; 3] = ["undo_log", "rescind_database", "rescind_tables"];
+pub(super) const COLUMNS: &str = "xid, branch, part, cluster, format, written_at_us, role, server, record";
+
+/// A record is stored in parts, each of which fits in MySQL's smallest usual packet.
+const PART_BYTES: usize = 1 << 20;
+const KEYS_AT_ONCE: usize = 256;
+
+/// The statements that create Rescind's tables, for a role that may not create them itself.
+pub fn setup_sql<DB: Database>(options: &WrapOptions) -> String {
+    Log::new(DB::DIALECT, options).setup_sql()
+}
+
+pub(super) type RecordKey = (Xid, i64);
+
+/// What a record says of where it came from.
+pub(crate) struct Stamp<'a> {
+    pub xid: Xid,
+    pub branch: &'a BranchRef,
+    pub cluster: u64,
+}
+
+pub(super) struct Stored {
+    format: i64,
+    pub parts: u64,
+    bytes: Vec<u8>,
+}
+
+impl Stored {
+    pub fn decode(&self) -> std::result::Result<Vec<Inverse>, String> {
+        record::decode(self.format, &self.bytes)
+    }
+}
+
+pub(crate) struct Log {
+    dialect: &'static dyn Dialect,
+    pub undo_log: String,
+    pub database: String,
+    pub tables: String,
+}
+
+impl Log {
+    pub fn new(dialect: &'static dyn Dialect, options: &WrapOptions) -> Self {
+        let [undo_log, database, tables] = OWN_TABLES.map(|name| match dialect.flavor() {
+            Flavor::Postgres => {
+                format!("{}.{name}", Flavor::Postgres.quote(options.schema.as_deref().unwrap_or("public")))
+            }
+            _ => name.to_owned(),
+        });
+        Self { dialect, undo_log, database, tables }
+    }
+
+    pub(super) fn setup_sql(&self) -> String {
+        let Self { undo_log, database, tables, .. } = self;
+        let syntax = self.dialect.syntax();
+        let (text, blob, options, id) = (syntax.text, syntax.blob, syntax.table_options, syntax.random_id);
+        let skip = syntax.on_conflict_skip;
+        format!(
+            "CREATE TABLE IF NOT EXISTS {undo_log} (
+  xid {text} NOT NULL,
+  branch bigint NOT NULL,
+  part bigint NOT NULL,
+  cluster bigint NOT NULL,
+  format bigint NOT NULL,
+  written_at_us bigint NOT NULL,
+  role {text} NOT NULL,
+  server {text} NOT NULL,
+  record {blob} NOT NULL,
+  PRIMARY KEY (xid, branch, part)
+){options};
+CREATE TABLE IF NOT EXISTS {tables} (name {text} NOT NULL PRIMARY KEY){options};
+CREATE TABLE IF NOT EXISTS {database} (only_row bigint NOT NULL PRIMARY KEY, format bigint NOT NULL, id {text} NOT NULL){options};
+INSERT INTO {database} (only_row, format, id) VALUES (1, {FORMAT}, {id}) {skip};
+"
+        )
+    }
+
+    fn insert(&self, rows: impl IntoIterator<Item = [Value; 9]>) -> Query {
+        let mut query = Query::own(format!("INSERT INTO {} ({COLUMNS}) VALUES ", self.undo_log), []);
+        for (index, row) in rows.into_iter().enumerate() {
+            for (place, value) in row.into_iter().enumerate() {
+                query.push(if place > 0 {
+                    ", "
+                } else if index > 0 {
+                    "), ("
+                } else {
+                    "("
+                });
+                self.dialect.param(value, &mut query);
+            }
+        }
+        query.push(")");
+        query
+    }
+
+    pub async fn write(
+        &self,
+        wire: &mut dyn Wire,
+        stamp: Stamp<'_>,
+        statements: &[Vec<Inverse>],
+    ) -> Result<()> {
+        let now_us = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as i64);
+        let Stamp { xid, branch, cluster } = stamp;
+        for (part, bytes) in (0..).zip(record::encode(statements).chunks(PART_BYTES)) {
+            let [id, part, cluster, format, at] =
+                [branch.id, part, cluster as i64, FORMAT, now_us].map(Value::Int);
+            let [xid, role, server] =
+                [&xid.to_string(), &branch.role, &branch.server].map(|text| text.as_str().into());
+            wire.run(self.insert([[
+                xid,
+                id,
+                part,
+                cluster,
+                format,
+                at,
+                role,
+                server,
+                Value::Bytes(bytes.into()),
+            ]]))
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// A statement on these records. Repeating a key keeps the number of different texts small.
+    fn on_keys(&self, head: &str, keys: &[RecordKey]) -> Query {
+        let mut query = Query::own(format!("{head} FROM {} WHERE ", self.undo_log), []);
+        for (index, (xid, branch)) in keys.iter().cycle().take(keys.len().next_power_of_two()).enumerate() {
+            self.dialect.param(
+                xid.to_string().as_str().into(),
+                query.push(if index > 0 { ") OR (xid = " } else { "(xid = " }),
+            );
+            self.dialect.param(Value::Int(*branch), query.push(" AND branch = "));
+        }
+        query.push(")");
+        query
+    }
+
+    fn number(&self, column: &str) -> String {
+        format!("CAST({column} AS {})", if self.dialect.flavor() == Flavor::MySql { "CHAR" } else { "text" })
+    }
+
+    /// The records that exist, by branch.
+    pub(super) async fn read(&self, wire: &mut dyn Wire, keys: &[RecordKey]) -> Result<HashMap<i64, Stored>> {
+        let [branch, part, format] = ["branch", "part", "format"].map(|column| self.number(column));
+        let mut parts = Vec::new();
+        for keys in keys.chunks(KEYS_AT_ONCE) {
+            parts.extend(
+                wire.rows(self.on_keys(&format!("SELECT {branch}, {part}, {format}, record"), keys)).await?,
+            );
+        }
+        parts.sort_by_cached_key(|part| part[1].int());
+        let mut records = HashMap::new();
+        for part in parts {
+            let stored = records.entry(part[0].int()).or_insert(Stored {
+                format: part[2].int(),
+                parts: 0,
+                bytes: Vec::new(),
+            });
+            stored.parts += 1;
+            stored.bytes.extend_from_slice(part[3].bytes());
+        }
+        Ok(records)
+    }
+
+    /// Returns how many parts it deleted.
+    pub(super) async fn delete(&self, wire: &mut dyn Wire, keys: &[RecordKey]) -> Result<u64> {
+        let mut deleted = 0;
+        for keys in keys.chunks(KEYS_AT_ONCE) {
+            deleted += wire.run(self.on_keys("DELETE", keys)).await?.affected;
+        }
+        Ok(deleted)
+    }
+
+    /// Waits for any branch that has inserted one of these records and not yet ended, by inserting the same
+    /// keys. Where there is no record it leaves a blank of format 0, for the caller to delete.
+    pub(super) async fn collide(&self, wire: &mut dyn Wire, keys: &[RecordKey]) -> Result<()> {
+        for keys in keys.chunks(KEYS_AT_ONCE) {
+            let blank = |(xid, branch): &RecordKey| {
+                let zero = || Value::Int(0);
+                let xid = xid.to_string().as_str().into();
+                [
+                    xid,
+                    Value::Int(*branch),
+                    zero(),
+                    zero(),
+                    zero(),
+                    zero(),
+                    "".into(),
+                    "".into(),
+                    Value::Bytes(Vec::new()),
+                ]
+            };
+            let mut query = self.insert(keys.iter().map(blank)).recurring(keys.len() == 1);
+            query.push(" ").push(self.dialect.syntax().on_conflict_skip);
+            wire.run(query).await?;
+        }
+        Ok(())
+    }
+
+    /// The transactions that have records here, and whose records meet the condition.
+    async fn transactions(&self, wire: &mut dyn Wire, condition: &str) -> Result<Vec<Stray>> {
+        let (branch, log) = (self.number("branch"), &self.undo_log);
+        let sql = format!(
+            "SELECT xid, {branch}, role, server FROM {log} WHERE part = 0 AND {condition} ORDER BY written_at_us"
+        );
+        let mut found: BTreeMap<Xid, Vec<BranchRef>> = BTreeMap::new();
+        for row in wire.script(sql).await? {
+            let branch = BranchRef { id: row[1].int(), role: row[2].text(), server: row[3].text() };
+            let xid = row[0].text().parse().map_err(|error| sqlx::Error::Decode(Box::new(error)))?;
+            found.entry(xid).or_default().push(branch);
+        }
+        Ok(found.into_iter().map(|(xid, branches)| Stray { xid: Some(xid), branches }).collect())
+    }
+
+    pub(super) async fn strays(&self, wire: &mut dyn Wire, cluster: u64) -> Result<Vec<Stray>> {
+        self.transactions(wire, &format!("cluster <> {}", cluster as i64)).await
+    }
+
+    /// A transaction's committed records, newest first.
+    pub(super) async fn keys_of(&self, wire: &mut dyn Wire, xid: Xid) -> Result<Vec<RecordKey>> {
+        let found = self.transactions(wire, &format!("xid = '{xid}'")).await?;
+        Ok(found.iter().flat_map(|one| one.branches.iter().rev()).map(|branch| (xid, branch.id)).collect())
+    }
+}
+
+impl Stored {
+    pub fn is_blank(&self) -> bool {
+        self.format == 0
+    }
+}
