@@ -5,7 +5,7 @@
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sqlx::{AssertSqlSafe, Either, Executor, MySql, Postgres, Row, Sqlite, query::Query};
+use sqlx::{AssertSqlSafe, Either, Executor, MySql, Postgres, Row, SqlSafeStr, Sqlite, query::Query};
 
 /// A bound value, as JSON spells it.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -65,7 +65,7 @@ impl Statement<'_> {
     ) -> sqlx::Result<Output> {
         let (mut stream, cell): (_, fn(&DB::Row, usize) -> Value) = match self {
             Self::Prepared(sql, arguments) => {
-                (executor.fetch_many(DB::query(sql, arguments)), DB::typed_cell)
+                (executor.fetch_many(DB::query(AssertSqlSafe(sql), arguments)), DB::typed_cell)
             }
             Self::Text(sql) => (executor.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql))), DB::text_cell),
         };
@@ -91,7 +91,7 @@ impl Statement<'_> {
 
 /// What sqlx's drivers share by name but not by trait.
 pub trait Driver: sqlx::Database<Arguments: sqlx::IntoArguments<Self>> {
-    fn query(sql: &str, arguments: &[Argument]) -> Query<'static, Self, Self::Arguments>;
+    fn query(sql: impl SqlSafeStr, arguments: &[Argument]) -> Query<'static, Self, Self::Arguments>;
     /// A plain connection is an executor only under a bound that generic callers can't assume.
     fn run_plain(
         connection: &mut Self::Connection,
@@ -106,8 +106,8 @@ pub trait Driver: sqlx::Database<Arguments: sqlx::IntoArguments<Self>> {
 macro_rules! driver {
     ($db:ty, cells: [$($cell:ty),*], last_insert_id: $last_insert_id:expr) => {
         impl Driver for $db {
-            fn query(sql: &str, arguments: &[Argument]) -> Query<'static, Self, Self::Arguments> {
-                arguments.iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, argument| match argument {
+            fn query(sql: impl SqlSafeStr, arguments: &[Argument]) -> Query<'static, Self, Self::Arguments> {
+                arguments.iter().fold(sqlx::query(sql), |query, argument| match argument {
                     Argument::Integer(value) => query.bind(value),
                     Argument::Float(value) => query.bind(value),
                     Argument::Boolean(value) => query.bind(value),

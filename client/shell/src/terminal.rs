@@ -1,0 +1,63 @@
+//! Output for people. Names, values and messages come from a database, so none may steer the terminal.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+use anyhow::{Error, Result};
+use comfy_table::{Table, presets};
+use rescind_sql::Output;
+use serde_json::Value;
+
+/// Unlike `println`, does not panic when the reader of a pipe has gone.
+pub fn print(line: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{line}")?)
+}
+
+/// Spells out control characters, and those that reorder text.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            true => shown.extend(c.escape_default()),
+            false => shown.push(c),
+        }
+    }
+    shown
+}
+
+/// An error with its causes, each said once: sqlx's errors repeat theirs.
+pub fn explain(error: &Error) -> String {
+    let mut text = error.to_string();
+    for cause in error.chain().skip(1).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+pub fn report(error: &Error) {
+    eprintln!("error: {}", printable(&explain(error)));
+}
+
+pub fn print_output(output: &Output) -> Result<()> {
+    if output.rows.is_empty() {
+        return print(format!("ok, {}", count(output.rows_affected, "row")));
+    }
+    let mut table = Table::new();
+    table.load_preset(presets::ASCII_MARKDOWN).set_header(output.columns.iter().map(|name| printable(name)));
+    table.add_rows(output.rows.iter().map(|row| {
+        row.iter().map(|cell| match cell {
+            Value::Null => "NULL".to_owned(),
+            Value::String(text) => printable(text),
+            bytes => format!("x'{}'", bytes["hex"].as_str().unwrap_or_default()),
+        })
+    }));
+    print(format!("{table}\n{}", count(output.rows.len() as u64, "row")))
+}
+
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
