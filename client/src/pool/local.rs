@@ -255,7 +255,7 @@ impl Local {
             let branch = record.insert(BranchRef {
                 id: rand::random(),
                 role: server.role.clone(),
-                server: server.lineage.clone(),
+                server: server.id.clone(),
             });
             let stamp = Stamp { xid, branch, cluster: self.home.attachment.ready().await? };
             self.home.store.log.write(wire, stamp, statements).await?;

@@ -35,14 +35,17 @@ pub(crate) trait Spare: Send + Sync {
 pub(crate) struct Server {
     pub database: String,
     pub role: String,
-    /// Stays the same for as long as the server has every commit that it acknowledged.
-    pub lineage: String,
-    /// Differs between two servers that run at once, even if one is a copy of the other.
-    pub instance: String,
+    /// Its lineage, a dash, and what tells it from any copy that runs at the same time.
+    pub id: String,
     pub writable: bool,
 }
 
 impl Server {
+    /// Whether it has every commit that the server with this id acknowledged, as it does after a restart.
+    pub fn continues(&self, id: &str) -> bool {
+        self.id.split('-').next() == id.split('-').next()
+    }
+
     pub async fn read(wire: &mut dyn Wire, catalog: &Catalog) -> Result<Self> {
         let row =
             wire.script(catalog.dialect.syntax().describe).await?.pop().ok_or(sqlx::Error::RowNotFound)?;
@@ -56,12 +59,11 @@ impl Server {
             Flavor::Sqlite => database.rsplit(['/', '\\']).next().unwrap_or_default().into(),
             _ => database,
         };
-        let short = |text: String| format!("{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()));
+        let short = |text: String| format!("{:08x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()) as u32);
         Ok(Self {
             database,
             role,
-            instance: short(format!("{lineage} {instance}")),
-            lineage: short(lineage),
+            id: format!("{}-{}", short(lineage), short(instance)),
             writable: writable == "1",
         })
     }

@@ -55,7 +55,7 @@ impl Resource for Store {
 impl Store {
     async fn attach(&self, wire: &mut dyn Wire) -> sqlx::Result<Attach> {
         let standing = self.read_standing(wire).await?;
-        let Server { database, role, instance, writable, .. } = standing.server.clone();
+        let Server { database, role, id, writable, .. } = standing.server.clone();
         let label = format!("{:?} {database}", self.catalog.dialect.flavor());
         let label = label
             .split_once(' ')
@@ -65,7 +65,7 @@ impl Store {
             database: standing.id.to_string(),
             label,
             role,
-            server: instance,
+            server: id,
             writable,
             strays: Vec::new(),
         })
@@ -129,8 +129,8 @@ impl Store {
         let missing: Vec<_> =
             undo.branches.iter().filter(|branch| !records.contains_key(&branch.id)).collect();
         if !missing.is_empty() && undo.on_conflict() == OnConflict::Stop {
-            let lineage = Server::read(wire, &self.catalog).await?.lineage;
-            if missing.iter().any(|branch| branch.server != lineage) {
+            let server = Server::read(wire, &self.catalog).await?;
+            if missing.iter().any(|branch| !server.continues(&branch.server)) {
                 let why = "an undo record was written on another server, and is missing on this one; \
                            check whether that branch's writes survived the failover";
                 return Err(Halt::Stopped(why.into()));
