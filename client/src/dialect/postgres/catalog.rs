@@ -131,7 +131,15 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
     let pieces =
         include_str!("table.sql").split(":table").map(|piece| piece.replace(":role", &literal(site.role)));
     // The shape is read first: if a migration comes between the two, the definition is only read again.
-    let sql = format!("SELECT {}, {};\n{}", shapes[0], shapes[1], pieces.collect::<Vec<_>>().join(&written));
+    // The planner overrates the query, and would spend seconds compiling it.
+    let sql = format!(
+        "SELECT {}, {}, set_config('rescind.jit', current_setting('jit'), true), set_config('jit', 'off', true);
+         {};
+         SELECT FROM set_config('jit', current_setting('rescind.jit'), true) WHERE set_config IS NULL",
+        shapes[0],
+        shapes[1],
+        pieces.collect::<Vec<_>>().join(&written)
+    );
     let rows = site.wire.script(sql).await?;
     let Some(json) = rows.get(1) else { return Ok(None) };
     let found: Definition =
