@@ -32,7 +32,7 @@ pub struct Play {
     last_session: u64,
 }
 
-/// The words after a verb: `x:1,2` and `s:3..9` are exclusive and shared keys, and the rest are options.
+/// The words after a verb: keys in a mode (`x:1,2`, `s:3..9`, `up:1`, `down:1`), and options.
 struct Words<'a> {
     locks: Vec<LockSet>,
     options: BTreeMap<&'a str, &'a str>,
@@ -46,7 +46,12 @@ impl<'a> Words<'a> {
                 parsed.options.extend([word.split_once('=').unwrap_or((word, ""))]);
                 continue;
             };
-            let mode = if mode == "s" { LockMode::Shared } else { LockMode::Exclusive };
+            let mode = match mode {
+                "s" => LockMode::Shared,
+                "up" => LockMode::Rising,
+                "down" => LockMode::Falling,
+                _ => LockMode::Exclusive,
+            };
             let keys = match keys.split_once("..") {
                 Some((first, end)) => (first.parse().unwrap()..end.parse().unwrap()).collect(),
                 None => keys.split(',').map(|key| key.parse().unwrap()).collect(),
