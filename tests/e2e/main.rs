@@ -2,7 +2,13 @@
 //!
 //! Those that need a database server are ignored by plain `cargo test`, and run by `tests/run`.
 
+mod admin;
+mod cancellation;
 mod cases;
+mod endings;
+mod failover;
+mod habits;
+mod service;
 mod harness;
 mod declarations;
 mod identity;
@@ -14,4 +20,5 @@ mod shop;
 mod size;
 mod stage;
 mod bystanders;
+mod services;
 mod sessions;

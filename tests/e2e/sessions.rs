@@ -1,6 +1,6 @@
 //! Connection settings, and statements that act on the connection itself.
 
-use rescind_tests::{Argument, Engine, TestDb, on_engines, on_every_engine, on_every_server};
+use rescind_tests::{Argument, Engine, Shell, TestDb, on_engines, on_every_engine, on_every_server};
 use serde_json::json;
 
 use crate::stage::{ITEMS, Stage};
@@ -11,7 +11,7 @@ on_every_engine!(
     a_wrong_argument_count_neither_hangs_nor_writes_unlogged,
     own_tables_are_out_of_reach,
 );
-on_engines!([mariadb mysql] keys_that_step_by_more_than_one, other_sql_modes_are_read_rightly);
+on_engines!([mariadb mysql] keys_that_step_by_more_than_one, other_sql_modes_are_read_rightly, no_backslash_escapes_is_refused);
 on_engines!([postgres newest_postgres] the_search_path_decides_which_table_is_meant);
 on_engines!([sqlite mariadb mysql] a_write_to_another_database_is_refused);
 
@@ -30,7 +30,7 @@ const MYSQL_VALUES: &str = r"
       ('2024-11-03 05:30:00.000001', '2024-03-04', '-26:00:00.5', 1.0000001, x'5c00', 'é\\😀'),
       ('2024-11-03 06:30:00.000001', '2024-04-03', '0:0:0', 16777216, '', '')";
 const MYSQL_SETTINGS: &str =
-    "set time_zone = '+09:30', sql_mode = 'ANSI_QUOTES,NO_BACKSLASH_ESCAPES', sql_select_limit = 1";
+    "set time_zone = '+09:30', sql_mode = 'ANSI_QUOTES,TRADITIONAL', sql_select_limit = 1";
 
 async fn another_process_with_other_settings_rolls_back_exactly(engine: Engine) {
     let stage = Stage::new(engine, &[engine.pick(POSTGRES_VALUES, MYSQL_VALUES, "")]).await;
@@ -144,7 +144,6 @@ async fn keys_that_step_by_more_than_one(engine: Engine) {
 async fn other_sql_modes_are_read_rightly(engine: Engine) {
     let stage = Stage::with_items(engine, &[]).await;
     for (mode, sql) in [
-        ("NO_BACKSLASH_ESCAPES", r"update item set sku = 'a\' where id > 1 -- ' where id = 1"),
         ("ANSI_QUOTES", r#"update "item" set "qty" = 0 where "sku" = 'nut'"#),
         ("NO_AUTO_VALUE_ON_ZERO", "insert into item values (0, 'zero', 0)"),
         ("", "insert into item values ('7x', repeat('long', 9), 1e30), (8.6, 'rounded', null)"),
@@ -152,6 +151,24 @@ async fn other_sql_modes_are_read_rightly(engine: Engine) {
         let mut shell = stage.shell(&["--on-connect", &format!("set sql_mode = '{mode}'")]).await;
         stage.assert_undone_or_refused(&mut shell, sql).await;
     }
+}
+
+/// Under this mode the same text has another WHERE.
+async fn no_backslash_escapes_is_refused(engine: Engine) {
+    let stage = Stage::with_items(engine, &[]).await;
+    let set = "set sql_mode = 'NO_BACKSLASH_ESCAPES'";
+    let attached = Shell::try_start(&stage.cluster.addresses(), &stage.db.url, &["--on-connect", set]).await;
+    assert!(attached.is_err_and(|failure| failure.message.contains("NO_BACKSLASH_ESCAPES")));
+
+    let (mut shell, start) = (stage.shell(&[]).await, stage.db.dump().await);
+    shell.begin().await;
+    shell.op("local_begin").await;
+    for sql in [set, r"update item set sku = 'a\' where id > 1 -- ' where id = 1"] {
+        let _ = shell.try_sql(sql, &[]).await;
+    }
+    let _ = shell.try_op("local_commit").await;
+    shell.op("rollback").await;
+    stage.db.dump().await.assert_same(&start);
 }
 
 async fn the_search_path_decides_which_table_is_meant(engine: Engine) {

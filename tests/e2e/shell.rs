@@ -19,12 +19,12 @@ async fn a_script_tries_sql_and_takes_it_back(engine: Engine) {
     let db = TestDb::new(engine, &ITEMS).await;
     let start = db.dump().await;
     let text = "-- a comment; not a statement\n\\begin\nupdate item\n  set sku = 'a;b' -- ;\n  where id = 1;\n\
-                select sku, qty, null as nothing from item where id = 1; delete from item where id > 1;\n\\undo\n\\rollback\n";
+                select sku, qty, null as missing from item where id = 1; delete from item where id > 1;\n\\undo\n\\rollback\n";
 
     for text in [text.to_owned(), format!("\u{feff}{}", text.replace('\n', "\r\n").trim_end())] {
         let Finished { ok, stdout, stderr } = script(&db, &text).await;
         assert!(ok, "{stderr}");
-        let table = "ok, 1 row\n| sku | qty | nothing |\n|-----|-----|---------|\n| a;b | 10  | NULL    |\n1 row\nok, 2 rows\n";
+        let table = "ok, 1 row\n| sku | qty | missing |\n|-----|-----|---------|\n| a;b | 10  | NULL    |\n1 row\nok, 2 rows\n";
         assert!(stdout.contains(table), "{stdout}");
         assert!(
             stdout.contains("'bolt'") && stdout.ends_with("a rollback would run 3 statements\nrolled back\n"),

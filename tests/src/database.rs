@@ -54,7 +54,7 @@ impl TestDb {
 
     /// Makes a database, and runs `setup` in it.
     pub async fn new(engine: Engine, setup: &[impl AsRef<str>]) -> Self {
-        Self::named(engine, format!("test_{:012x}", rand::random::<u64>() >> 16), setup).await
+        Self::named(engine, format!("e2e_{:012x}", rand::random::<u64>() >> 16), setup).await
     }
 
     pub async fn named(engine: Engine, name: String, setup: &[impl AsRef<str>]) -> Self {
@@ -82,19 +82,19 @@ impl TestDb {
         db
     }
 
-    /// Makes a login with no rights, which goes with the database. Returns its name and its URL.
+    /// Makes a login with no rights, which goes with the database. Returns its name in a GRANT, and its URL.
     pub async fn create_role(&mut self) -> (String, String) {
-        let role = format!("{}_{}", self.name, self.roles.len());
-        let postgres = format!("create role {role} login password 'secret'");
-        self.run(self.engine.pick(
-            &postgres,
-            &format!("create user {role} identified by 'secret'"),
-            &postgres,
+        let login = format!("{}_{}", self.name, self.roles.len());
+        // A MariaDB server's anonymous local user would take precedence over one for any host.
+        let role = format!("{login}{}", self.engine.pick("", "@localhost", ""));
+        self.run(&format!(
+            "create user {role} {} 'secret'",
+            self.engine.pick("password", "identified by", "")
         ))
         .await;
         self.roles.push(role.clone());
         let mut url = Url::parse(&self.url).expect("a database's URL");
-        url.set_username(&role).and(url.set_password(Some("secret"))).expect("a server's URL");
+        url.set_username(&login).and(url.set_password(Some("secret"))).expect("a server's URL");
         (role, url.into())
     }
 
