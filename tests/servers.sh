@@ -119,7 +119,7 @@ run_mysql() {
   export "$variable=mysql://root@127.0.0.1:$port/mysql"
 }
 
-start_postgres() {
+postgres_folder() {
   local folder
   for folder in /usr/lib/postgresql/*/bin; do
     [ -x "$folder/initdb" ] && break
@@ -128,6 +128,12 @@ start_postgres() {
     need initdb postgresql
     folder=$(dirname "$(command -v initdb || ls /usr/lib/postgresql/*/bin/initdb)")
   fi
+  echo "$folder"
+}
+
+start_postgres() {
+  local folder
+  folder=$(postgres_folder)
   run_postgres TEST_POSTGRES "$folder"
 }
 

@@ -1,0 +1,216 @@
+//! The service under load, for Rescind and for unprotected SQL: a plan a line in, a tally a line out.
+//! `tests/seata/Driver.java` is its counterpart.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use rescind::{Rescind, WrapOptions};
+use rescind_sql::{Argument, Driver};
+use rescind_tests::Engine;
+use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, pool::PoolOptions};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    task::JoinSet,
+};
+
+use crate::{
+    locks::LockClient,
+    workloads::{COUNTER, Mode, Plan, Tally},
+};
+
+/// For each database, in every system.
+pub const POOL_SIZE: u32 = 32;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Without it, the SQL runs unprotected
+    #[arg(long)]
+    coordinator: Option<String>,
+    databases: Vec<String>,
+}
+
+struct Query {
+    sql: SqlStr,
+    placeholders: usize,
+    reads: bool,
+}
+
+impl Query {
+    async fn run<'c, DB: Driver>(
+        &self,
+        key: i64,
+        executor: impl Executor<'c, Database = DB>,
+    ) -> sqlx::Result<()> {
+        let query = DB::query(
+            self.sql.clone(),
+            &[Argument::Integer(key), Argument::Integer(key)][..self.placeholders],
+        );
+        if self.reads {
+            executor.fetch_one(query).await.map(drop)
+        } else {
+            executor.execute(query).await.map(drop)
+        }
+    }
+}
+
+/// A plan with its SQL spelt for the database.
+struct Script {
+    plan: Plan,
+    branches: Vec<(usize, Vec<Query>)>,
+}
+
+struct Service<DB: rescind::Database> {
+    plain: Vec<sqlx::Pool<DB>>,
+    wrapped: Option<(Rescind, Vec<rescind::Pool<DB>>)>,
+}
+
+pub async fn serve(options: Options) -> Result<()> {
+    match options.databases[0].starts_with("postgres") {
+        true => serve_on::<sqlx::Postgres>(options, Engine::Postgres).await,
+        false => serve_on::<sqlx::MySql>(options, Engine::MySql).await,
+    }
+}
+
+async fn serve_on<DB: rescind::Database + Driver>(options: Options, engine: Engine) -> Result<()>
+where
+    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
+{
+    let mut service = Service::<DB> { plain: Vec::new(), wrapped: None };
+    for url in &options.databases {
+        // Hikari, on Seata's side, does not test a connection that was used a moment ago either.
+        service.plain.push(
+            PoolOptions::new().max_connections(POOL_SIZE).test_before_acquire(false).connect(url).await?,
+        );
+    }
+    if let Some(addresses) = &options.coordinator {
+        let rescind = Rescind::new(addresses)?;
+        let mut pools = Vec::new();
+        for plain in &service.plain {
+            let pool =
+                rescind.wrap_with(plain.clone(), WrapOptions::new().counter(COUNTER)).allow_lone_writes();
+            pool.ready().await?;
+            pools.push(pool);
+        }
+        service.wrapped = Some((rescind, pools));
+    }
+    let service = Arc::new(service);
+    let mut lock_client = None;
+
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    while let Some(line) = lines.next_line().await? {
+        let plan: Plan = serde_json::from_str(&line)?;
+        let tally = if let (Mode::Locks, Some(addresses)) = (plan.mode, &options.coordinator) {
+            // Kept until the next run, since it has this one's phase two to finish.
+            let client = lock_client.insert(LockClient::connect(addresses).await?).clone();
+            repeat(&plan, move || client.clone().transact()).await
+        } else {
+            let query = |sql: &String| Query {
+                sql: AssertSqlSafe(Arc::<str>::from(engine.spell(sql))).into_sql_str(),
+                placeholders: sql.matches('?').count(),
+                reads: sql.starts_with("select"),
+            };
+            let branches = plan
+                .branches
+                .iter()
+                .map(|branch| (branch.database, branch.statements.iter().map(query).collect()));
+            let (script, service) =
+                (Arc::new(Script { branches: branches.collect(), plan: plan.clone() }), service.clone());
+            repeat(&plan, move || service.clone().transact(script.clone())).await
+        };
+        println!("{}", serde_json::to_string(&tally)?);
+    }
+    Ok(())
+}
+
+/// sqlx's pool and Rescind's have the same methods, and no trait in common.
+macro_rules! run_script {
+    ($script:expr, $pools:expr, single_statements_alone: $alone:expr) => {
+        async {
+            let key = rand::random_range(1..=$script.plan.keys).into();
+            for (database, queries) in &$script.branches {
+                let pool = &$pools[*database];
+                if $alone && queries.len() == 1 {
+                    queries[0].run(key, pool).await?;
+                    continue;
+                }
+                let mut local = pool.begin().await?;
+                for query in queries {
+                    query.run(key, &mut *local).await?;
+                }
+                local.commit().await?;
+            }
+            if $script.plan.pause_ms > 0 {
+                tokio::time::sleep(Duration::from_millis($script.plan.pause_ms)).await;
+            }
+            anyhow::Ok(())
+        }
+    };
+}
+
+impl<DB: rescind::Database + Driver> Service<DB>
+where
+    for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
+{
+    async fn transact(self: Arc<Self>, script: Arc<Script>) -> Result<()> {
+        let Some((rescind, pools)) = &self.wrapped else {
+            return run_script!(script, self.plain, single_statements_alone: script.plan.mode == Mode::Read)
+                .await;
+        };
+        let work = run_script!(script, pools, single_statements_alone: true);
+        match script.plan.mode {
+            Mode::Commit => rescind.transaction("bench", work).await,
+            Mode::Rollback => {
+                let transaction = rescind.begin("bench").await?;
+                let worked = transaction.scope(work).await;
+                transaction.rollback().await?;
+                worked
+            }
+            Mode::Lone | Mode::Read | Mode::Locks => work.await,
+        }
+    }
+}
+
+/// Has each client run transactions back to back until the time is up.
+async fn repeat<F>(plan: &Plan, transact: impl Fn() -> F + Clone + Send + 'static) -> Tally
+where
+    F: Future<Output = Result<()>> + Send,
+{
+    let start = Instant::now();
+    let end = start + Duration::from_secs_f64(plan.seconds);
+    let clients = (0..plan.clients).map(|_| {
+        let transact = transact.clone();
+        async move {
+            let (mut latencies, mut failures) = (Vec::new(), Vec::new());
+            let mut now = Instant::now();
+            while now < end {
+                let outcome = transact().await;
+                let began = std::mem::replace(&mut now, Instant::now());
+                match outcome {
+                    Ok(()) => latencies.push(now - began),
+                    Err(error) => failures.push(error),
+                }
+            }
+            (latencies, failures)
+        }
+    });
+    let (latencies, failures): (Vec<_>, Vec<_>) =
+        JoinSet::from_iter(clients).join_all().await.into_iter().unzip();
+    let seconds = start.elapsed().as_secs_f64();
+
+    let mut latencies = latencies.concat();
+    latencies.sort_unstable();
+    let percentile_ms = |percent: usize| {
+        latencies.get(latencies.len() * percent / 100).map_or(0.0, |time| time.as_secs_f64() * 1e3)
+    };
+    Tally {
+        done: latencies.len() as u64,
+        failures: failures.iter().flatten().count() as u64,
+        first_failure: failures.iter().flatten().next().map(ToString::to_string).unwrap_or_default(),
+        seconds,
+        p50_ms: percentile_ms(50),
+        p99_ms: percentile_ms(99),
+    }
+}
