@@ -89,7 +89,7 @@ function troubleNotice({ error, cluster }) {
   const title = Reflect.get(titles, error.code) ?? "That did not work";
   const age = shown.draw && h("p", {}, `The faded part below is what was known at ${utc(shown.at)}.`);
   const tone = error.code === "not_found" ? "warn" : "bad";
-  return [notice(tone, title, h("p", {}, sentence(error.message)), age), cluster && nodesCard(cluster)];
+  return [notice(tone, title, h("p", {}, sentence(error.message).replace(/\.?$/, ".")), age), cluster && nodesCard(cluster)];
 }
 
 const brand = () => h("span.brand", {}, h("img", { src: "icon.svg", alt: "" }), "Rescind");

@@ -33,7 +33,7 @@ export interface Overview {
   counts: { open: number; rolling_back: number; stopped: number; in_doubt: number; locks: number; waiters: number };
   attention: Page<Concern>;
   sample_ms: number;
-  samples: Sample[];
+  samples: (Sample | null)[];
 }
 
 export interface Sample {

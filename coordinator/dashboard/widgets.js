@@ -94,10 +94,16 @@ export function href(path, query = {}) {
  */
 export const transactionLink = (xid, text) => h("a", { href: href(`transactions/${encodeURIComponent(xid)}`) }, text);
 
+/**
+ * Enough of an id to tell namesakes apart: the start of its lease, and its sequence number.
+ * @param {string} xid
+ */
+const shortId = (xid) => h("code.muted", { title: xid }, `${xid.slice(0, 4)}…${xid.split("-")[1]}`);
+
 /** @param {Party} who */
 export function party({ xid, name, state }) {
   if (!xid) return muted("a write outside any transaction");
-  return h("span.inline", {}, transactionLink(xid, name || xid), state && state !== "open" && badge(state));
+  return h("span.inline", {}, transactionLink(xid, name || xid), name && shortId(xid), state && state !== "open" && badge(state));
 }
 
 /** @param {Row} row */

@@ -31,8 +31,8 @@ export async function locksPage(visit) {
         contended,
         [
           ["Row", rowName],
-          ["Database", ({ database }) => database.label, "tight"],
-          ["Waits", ({ waits }) => count(waits), "number"],
+          ["Database", ({ database }) => database.label],
+          ["Waits", ({ waits }) => count(waits), "wide"],
         ],
         "No write has had to wait.",
       ),

@@ -3,11 +3,11 @@
 /** @import { Cluster, Database, Overview, Page } from "../model.js" */
 /** @import { Visit } from "../widgets.js" */
 import { get } from "../api.js";
-import { chart } from "../chart.js";
+import { chart, linear, logarithmic } from "../chart.js";
 import { confirmAction } from "../dialog.js";
 import { h } from "../dom.js";
 import { count, duration, plural, sentence } from "../format.js";
-import { badge, card, href, muted, nodesCard, notice, table, transactionLink } from "../widgets.js";
+import { badge, card, href, muted, nodesCard, notice, party, table } from "../widgets.js";
 
 /** @param {Visit} visit */
 export async function overviewPage(visit) {
@@ -47,7 +47,7 @@ function attention({ attention: { total, items } }) {
     items,
     [
       ["Problem", ({ kind }) => badge(kind), "tight"],
-      ["Transaction", ({ transaction: { xid, name } }) => transactionLink(xid, name || xid)],
+      ["Transaction", ({ transaction }) => party({ ...transaction, state: null })],
       ["Why", ({ detail }) => sentence(detail), "wide"],
       ["Locks", ({ transaction }) => count(transaction.locks), "number"],
       ["Blocks", ({ transaction }) => count(transaction.blocking), "number"],
@@ -62,19 +62,20 @@ function attention({ attention: { total, items } }) {
 /** @param {Overview} overview */
 function charts({ samples, sample_ms }) {
   /** @param {"committed" | "rolled_back"} outcome */
-  const perSecond = (outcome) => samples.map((sample) => (sample[outcome] * 1000) / sample_ms);
+  const perSecond = (outcome) => samples.map((sample) => sample && (sample[outcome] * 1000) / sample_ms);
   /** @param {number} value */
   const rate = (value) => `${value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 })}/s`;
+  const rates = { stepMs: sample_ms, scale: linear, spell: rate };
   const latencies = [
-    { name: "p50", tone: "info", points: samples.map((sample) => sample.p50_ms) },
-    { name: "p99", tone: "extra", points: samples.map((sample) => sample.p99_ms) },
+    { name: "p50", tone: "info", points: samples.map((sample) => sample && sample.p50_ms) },
+    { name: "p99", tone: "extra", points: samples.map((sample) => sample && sample.p99_ms) },
   ];
   return h(
     "div.columns",
     {},
-    chart("Commits", [{ name: "now", tone: "good", points: perSecond("committed") }], sample_ms, rate),
-    chart("Rollbacks", [{ name: "now", tone: "warn", points: perSecond("rolled_back") }], sample_ms, rate),
-    chart("Begin to decision", latencies, sample_ms, duration),
+    chart("Commits", [{ name: "now", tone: "good", points: perSecond("committed") }], rates),
+    chart("Rollbacks", [{ name: "now", tone: "warn", points: perSecond("rolled_back") }], rates),
+    chart("Begin to decision", latencies, { stepMs: sample_ms, scale: logarithmic, spell: duration }),
   );
 }
 

@@ -14,6 +14,16 @@ import { forgetUndo, loadUndo, undoCards } from "./undo.js";
 /** @type {Record<Transaction["timeline"][number]["kind"], string>} */
 const EVENT_TONES = { began: "", branch: "info", committed: "good", rollback_decided: "warn", undone: "warn", rolled_back: "" };
 
+/**
+ * For the causes that may come with no detail.
+ * @type {Record<string, string>}
+ */
+const CAUSES = {
+  requested: "the service that began it returned an error, or asked for it",
+  abandoned: "the service that began it panicked, or dropped it",
+  unavailable: "the coordinator could not be reached in time",
+};
+
 /** @param {Visit} visit */
 export async function transactionPage(visit) {
   /** @type {Transaction} */
@@ -100,7 +110,7 @@ function heading({ xid, name, state, branches, databases }, { session, refresh }
 /** @param {Transaction} transaction */
 function stoppedNotice({ parts, locks, blocking }) {
   const reasons = parts.flatMap(({ database, stop_reason }) =>
-    stop_reason ? [h("p", {}, `${database.label}: ${stop_reason}`)] : [],
+    stop_reason ? [h("p", {}, `In ${database.label}, ${stop_reason}.`)] : [],
   );
   const queued = blocking ? `, with ${plural(blocking, "write")} queued behind it` : "";
   const stake = `Nothing was overwritten. Until this is settled it keeps ${plural(locks, "lock")}${queued}.`;
@@ -124,11 +134,11 @@ function facts({ xid, service, age_ms, duration_ms, deadline_in_ms, trace_id, ca
     { "data-key": "facts" },
     fact("Id", h("code", {}, xid)),
     fact("Service", service || muted("unknown")),
-    fact("Began", `${duration(age_ms)} ago`),
+    fact(service ? "Began" : "Found", `${duration(age_ms)} ago`),
     duration_ms != null && fact("Took", duration(duration_ms)),
     deadline_in_ms != null && fact("Deadline", `in ${duration(deadline_in_ms)}`),
     trace_id && fact("Trace", h("code", {}, trace_id)),
-    cause && fact("Why it rolled back", [words(cause.kind), cause.detail && `: ${cause.detail}`]),
+    cause && fact("Why it rolled back", `${words(cause.kind)}: ${cause.detail || (CAUSES[cause.kind] ?? "no more is known")}`),
   );
 }
 

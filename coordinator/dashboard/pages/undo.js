@@ -2,6 +2,7 @@
 // They are read through a service only when asked for, and never refresh unasked: a restore is checked
 // against exactly what was shown.
 
+/** @import { Child } from "../dom.js" */
 /** @import { Choice, Column, Inverse, Page, Transaction, Undo } from "../model.js" */
 /** @import { Visit } from "../widgets.js" */
 import { asApiError, get } from "../api.js";
@@ -144,31 +145,46 @@ function choices({ xid }, undo, { refresh }) {
  */
 function preview({ statements, total, conflicts }, choice) {
   const shown = statements.filter(({ conflict }) => conflict);
-  const cells = shown.flatMap((inverse) => {
-    // Where a row comes or goes, all of its columns do.
-    const whole = !(inverse.existed_before && inverse.exists_now) || !inverse.columns.some((column) => column.conflicts);
-    const columns = whole ? inverse.columns : inverse.columns.filter((column) => column.before !== column.current || column.conflicts);
-    return columns.map((column) => ({ inverse, column, kept: choice === "keep_current" && (whole || column.conflicts) }));
-  });
   const outcomes = table(
-    cells,
+    shown.flatMap((inverse) => changes(inverse, choice).map((change) => ({ inverse, change }))),
     [
       ["Row", ({ inverse }) => h("span.inline", {}, rowTitle(inverse))],
-      ["Column", ({ column }) => column.name],
-      ["Now", ({ inverse, column }) => value(column.current, inverse.exists_now)],
-      [
-        "Afterwards",
-        ({ inverse, column, kept }) =>
-          kept
-            ? [value(column.current, inverse.exists_now), muted(" kept")]
-            : value(column.before, inverse.existed_before),
-      ],
+      ["Column", ({ change }) => change[0]],
+      ["Now", ({ change }) => change[1]],
+      ["Afterwards", ({ change }) => change[2]],
     ],
-    "No column conflicts.",
+    "No row conflicts.",
   );
   return [
     outcomes,
     conflicts > shown.length && h("p", {}, `${count(conflicts - shown.length)} more conflicts are settled the same way.`),
-    total > conflicts && h("p.muted", {}, `${plural(total - conflicts, "other statement")} will be undone as usual.`),
+    total > conflicts && h("p.muted", {}, `${plural(total - conflicts, "other row")} will be undone as usual.`),
   ];
+}
+
+/**
+ * @param {Inverse} inverse
+ * @param {Choice} choice
+ * @returns {[column: Child, now: Child, afterwards: Child][]}
+ */
+function changes({ columns, existed_before, existed_after, exists_now }, choice) {
+  const keeps = choice === "keep_current";
+  const isReplaced = !existed_after && exists_now;
+  const disputed = columns.filter((column) => column.conflicts || (isReplaced && column.before !== column.current));
+  if (existed_before && exists_now && disputed.length) {
+    return disputed.map(({ name, before, current }) => [
+      name,
+      value(current, true),
+      keeps ? [value(current, true), muted(" kept")] : value(before, true),
+    ]);
+  }
+  /** @param {string} afterwards */
+  const wholeRow = (afterwards) => /** @type {[Child, Child, Child]} */ ([muted("all"), exists_now ? "There" : "Gone", afterwards]);
+  if (existed_after && !exists_now) {
+    // An update's record holds only the columns that it changed, which is too little to rebuild the row.
+    return [wholeRow(existed_before && !keeps ? "It can't be rebuilt, so the rollback will stop again" : "Stays gone")];
+  }
+  if (!existed_before && disputed.length) return [wholeRow(keeps ? "Stays" : "Deleted")];
+  // Nothing in the row itself differs: a constraint, or a change to its table, is in the way.
+  return [wholeRow(`Undone if the database allows it; if not, ${keeps ? "left as it is" : "the rollback stops again"}`)];
 }

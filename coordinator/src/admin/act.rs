@@ -79,10 +79,16 @@ async fn carry_out(
     let is_meant = move |part: &state::Part| database.is_none_or(|meant| meant == part.database);
     let left_before = branches_left(admin, xid, is_meant).await?;
     record(admin, action, why).await?;
+    let look_again = async || {
+        let found = find(admin, Role::Admin, xid).await;
+        found.map_err(|_| {
+            Code::Pending.because("the action is recorded; look at the transaction again for its result")
+        })
+    };
     let deadline = tokio::time::Instant::now() + UNDO_WAIT;
     while branches_left(admin, xid, state::Part::is_due).await? > 0 {
         if tokio::time::Instant::now() > deadline {
-            let parts = find(admin, Role::Admin, xid).await?.parts;
+            let parts = look_again().await?.parts;
             let unserved = parts.iter().find(|part| part.state == PartState::NoService);
             let cause = (unserved.map(|part| format!("no service is attached to {}", part.database.label)))
                 .or_else(|| parts.iter().find_map(|part| part.last_error.clone()))
@@ -92,7 +98,7 @@ async fn carry_out(
         }
         tokio::time::sleep(UNDO_POLL).await;
     }
-    let transaction = find(admin, Role::Admin, xid).await?;
+    let transaction = look_again().await?;
     let stop = transaction.parts.iter().find_map(|part| part.stop_reason.as_ref());
     match stop {
         Some(reason) if branches_left(admin, xid, is_meant).await? == left_before => {

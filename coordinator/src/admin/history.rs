@@ -18,12 +18,12 @@ const BEHIND_ENTRIES: u64 = 100;
 
 pub struct History {
     last: Option<Totals>,
-    pub samples: VecDeque<Sample>,
+    pub samples: VecDeque<Option<Sample>>,
 }
 
 impl Default for History {
     fn default() -> Self {
-        Self { last: None, samples: vec![Sample::default(); SAMPLES].into() }
+        Self { last: None, samples: vec![None; SAMPLES].into() }
     }
 }
 
@@ -47,7 +47,7 @@ impl History {
     fn record(&mut self, totals: Option<Totals>) {
         let sample = self.last.as_ref().zip(totals.as_ref()).map(|(then, now)| between(then, now));
         self.samples.pop_front();
-        self.samples.push_back(sample.unwrap_or_default());
+        self.samples.push_back(sample);
         self.last = totals;
     }
 }
@@ -89,14 +89,14 @@ mod tests {
         let mut totals = Totals { committed: 1000, ..Totals::default() };
         totals.durations[0] = 1000;
         history.record(Some(totals.clone()));
-        assert_eq!(history.samples[SAMPLES - 1].committed, 0);
+        assert!(history.samples[SAMPLES - 1].is_none());
 
         totals.committed += 9;
         totals.rolled_back.insert(0, 1);
         totals.durations[DURATION_BOUNDS_MS.binary_search(&100).unwrap()] += 5;
         *totals.durations.last_mut().unwrap() += 5;
         history.record(Some(totals));
-        let Sample { committed, rolled_back, p50_ms, p99_ms } = history.samples[SAMPLES - 1];
+        let Sample { committed, rolled_back, p50_ms, p99_ms } = history.samples[SAMPLES - 1].clone().unwrap();
         assert_eq!((committed, rolled_back, p50_ms), (9, 1, Some(100)));
         assert_eq!(p99_ms, DURATION_BOUNDS_MS.last().copied());
     }

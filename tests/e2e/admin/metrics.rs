@@ -70,7 +70,7 @@ async fn metrics_and_charts_follow_what_happens() {
             .as_array()
             .unwrap()
             .iter()
-            .any(|sample| sample["committed"] != 0 && sample["p99_ms"].is_u64())
+            .any(|sample| sample["committed"].as_u64() > Some(0) && sample["p99_ms"].is_u64())
     })
     .await;
 }

@@ -72,8 +72,8 @@ pub struct Overview {
     pub counts: Counts,
     pub attention: Page<Concern>,
     pub sample_ms: u64,
-    /// Oldest first, with no gaps.
-    pub samples: Vec<Sample>,
+    /// Oldest first. Absent for a time when this node was down or behind.
+    pub samples: Vec<Option<Sample>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -86,7 +86,7 @@ pub struct Counts {
     pub waiters: usize,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Sample {
     pub committed: u64,
     pub rolled_back: u64,

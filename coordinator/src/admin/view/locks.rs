@@ -36,7 +36,15 @@ impl View<'_> {
         };
         let held = match (&filter.database, &filter.table) {
             (None, None) => self.state.locks.key_count(),
-            _ => sets().map(|set| self.listed_under(set).count()).sum(),
+            _ => sets()
+                .map(|of| {
+                    if of.2.mode() == LockMode::Exclusive {
+                        of.2.keys.len()
+                    } else {
+                        self.listed_under(of).count()
+                    }
+                })
+                .sum(),
         };
         let total = held + queued.iter().filter(|&&(key, ..)| self.state.locks.mode(key).is_none()).count();
         let rest = sets().flat_map(|set| self.listed_under(set));

@@ -1,7 +1,8 @@
 //! Turns the leader's state into the API's answers.
 //!
 //! All of this runs on the node's thread, between two batches. So an answer costs at most one pass over
-//! the transactions, never one over the locks, and only the page that was asked for is ever built.
+//! the transactions, and one over the locks only as far as the page that was asked for.
+//! Only that page is ever built.
 
 mod locks;
 mod overview;

@@ -211,7 +211,7 @@ impl Console {
                 io::stdin().is_terminal(),
                 "this can't be taken back, and there is no terminal to ask at: pass --yes"
             );
-            eprint!("\n{question} [y/N] ");
+            eprint!("{question} [y/N] ");
             let mut answer = String::new();
             io::stdin().read_line(&mut answer)?;
             ensure!(

@@ -126,6 +126,7 @@ impl Resolve {
                 let mut preview = Sheet::default();
                 print::undo(&mut preview, &undo);
                 preview.write(std::io::stderr())?;
+                eprintln!();
             }
             console.confirm(question)?;
             let fingerprint = Some(pinned.clone().unwrap_or(undo.fingerprint));
