@@ -16,7 +16,7 @@ pub const ROWS: u64 = 5;
 /// A transaction's branch, which is also its undo record's key. Without an id, a write outside any.
 pub type Writer = (Option<Xid>, i64);
 
-/// What a local transaction writes. A shared write is one to a counter.
+/// What a local transaction writes. A write that is not exclusive moves a counter.
 pub type Changes = BTreeMap<u64, LockMode>;
 
 #[derive(Default)]

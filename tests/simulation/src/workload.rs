@@ -120,10 +120,11 @@ struct Write {
 }
 
 impl Write {
-    /// Row 0 is a counter, which most writes share.
+    /// Row 0 is a counter, which writes in one direction share.
     fn any(world: &World) -> Self {
         let rows = (0..world.any(1..3)).map(|_| world.any(0..ROWS));
-        let mode = |row| if row == 0 && !world.one_in(4) { LockMode::Shared } else { LockMode::Exclusive };
+        let modes = [LockMode::Exclusive, LockMode::Rising, LockMode::Falling, LockMode::Falling];
+        let mode = |row| modes[if row == 0 { world.any(0..4) as usize } else { 0 }];
         Self { database: world.any(0..2) as usize, changes: rows.map(|row| (row, mode(row))).collect() }
     }
 
