@@ -133,3 +133,9 @@ async fn a_bad_request_gets_one_reply_and_costs_nothing() {
     shell.reply().await.unwrap();
     assert_eq!(stage.db.number("select count(*) from item").await, 3);
 }
+
+#[tokio::test]
+async fn a_refusal_points_to_the_shells_own_way_round() {
+    let Finished { ok, stderr, .. } = run_program("rescind-sql", &[], "create table t (id integer);").await;
+    assert!(!ok && stderr.starts_with("error: refused") && stderr.ends_with("with \\plain\n"), "{stderr}");
+}

@@ -26,15 +26,17 @@ use crate::{
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let filter = EnvFilter::try_from_env("RESCIND_LOG").unwrap_or_else(|_| "warn,sqlx=error".into());
+    let options = Options::parse();
+    let json = options.json;
+    // A person is shown each error anyway, and a log would break into their typing.
+    let default = if json { "warn,sqlx=error" } else { "off" };
+    let filter = EnvFilter::try_from_env("RESCIND_LOG").unwrap_or_else(|_| default.into());
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal())
         .init();
 
-    let options = Options::parse();
-    let json = options.json;
     start(options).await.unwrap_or_else(|error| {
         match json {
             true => drop(json::print(Err(error))),

@@ -29,17 +29,20 @@ pub fn printable(text: &str) -> String {
 
 /// An error with its causes, each said once: sqlx's errors repeat theirs.
 pub fn explain(error: &Error) -> String {
-    let mut text = error.to_string();
-    for cause in error.chain().skip(1).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
+    let mut said: Vec<String> = Vec::new();
+    for cause in error.chain() {
+        // Rescind's own errors travel as the database's, and should not be shown as such.
+        let own = cause.downcast_ref().and_then(rescind::Error::within);
+        let text = own.map_or_else(|| cause.to_string(), ToString::to_string);
+        if !said.iter().any(|earlier| earlier.contains(&text)) {
+            said.push(text);
         }
     }
-    text
+    said.join(": ")
 }
 
 pub fn report(error: &Error) {
-    eprintln!("error: {}", printable(&explain(error)));
+    eprintln!("error: {}", printable(&explain(error).replace("on `pool.unprotected()`", "with \\plain")));
 }
 
 pub fn print_output(output: &Output) -> Result<()> {
