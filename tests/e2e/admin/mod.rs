@@ -153,7 +153,7 @@ impl Site {
 
     /// A service that waits for as long as it takes for the row, which must be locked.
     async fn queue_for(&self, sku: &str) -> tokio::task::JoinHandle<()> {
-        let rescind = rescind::Rescind::builder(&self.cluster.addresses())
+        let rescind = rescind::Rescind::builder(self.cluster.addresses())
             .service("queuer")
             .lock_wait(PATIENCE)
             .build()
