@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     dialect::{Result, Value},
-    schema::{DELETE, EntryKind, INSERT, Site, Table, UPDATE},
+    schema::{DELETE, Entry, EntryKind, INSERT, Site, Table, UPDATE},
     sql::{CounterUse, Direction, Flavor, counter_use},
     undo::{self, Field, Inverse, InverseRow, Treatment, Verb},
 };
@@ -34,6 +34,7 @@ pub(crate) async fn outcome(
 ) -> Result<Outcome> {
     let bytes = changes.iter().flat_map(|change| change.before.iter().chain(&change.after)).map(Row::size);
     site.allow(changes.len(), bytes.sum())?;
+    changes.iter().try_for_each(children_known)?;
     let counters = Counters::of(site, statement, &changes);
     let mut locks = Locks::new(site.dialect());
     let shares = counters.as_ref().is_some_and(|counters| counters.lock(site, &changes, &mut locks));
@@ -48,7 +49,10 @@ pub(crate) async fn outcome(
     if statement.undoable {
         changes.iter().try_for_each(restorable)?;
         let waves = plan(&mut changes, site.dialect().flavor())?;
-        inverses = waves.iter().flat_map(|wave| render(&changes, wave, counters.as_ref(), shares)).collect();
+        let followers = moved.chunk_by(|a, b| a.table.name == b.table.name).map(followers);
+        inverses = followers
+            .chain(waves.iter().flat_map(|wave| render(&changes, wave, counters.as_ref(), shares)))
+            .collect();
     }
     for change in changes.iter().chain(&moved) {
         let event = match (&change.before, &change.after, change.follows) {
@@ -62,6 +66,19 @@ pub(crate) async fn outcome(
         site.admit(&table, events, statement.undoable).await?;
     }
     Ok(Outcome { locks: locks.sets, inverses })
+}
+
+fn children_known(change: &Change) -> Result<()> {
+    let Some(finding) = &change.table.hides_children else { return Ok(()) };
+    let frees = |(index, entry): (usize, &Entry)| {
+        let (before, after) = change.entry(index);
+        entry.is_unique() && before.is_some() && before != after
+    };
+    if change.table.entries.iter().enumerate().any(frees) {
+        Err(finding.refusal(Some(&change.table)))
+    } else {
+        Ok(())
+    }
 }
 
 fn restorable(change: &Change) -> Result<()> {
@@ -137,6 +154,16 @@ fn plan(changes: &mut Vec<Change>, flavor: Flavor) -> Result<Vec<order::Wave>> {
         .refusal(Some(&first.table)))
 }
 
+/// An update of no columns names the children that the undo may cascade to.
+fn followers(moved: &[Change]) -> Inverse {
+    let table = &*moved[0].table;
+    let row = |row: &Row| InverseRow { key: row.key(table), restore: Vec::new(), expect: Vec::new() };
+    Inverse {
+        rows: moved.iter().flat_map(|change| &change.after).map(row).collect(),
+        ..Inverse::empty(Verb::Update, table)
+    }
+}
+
 fn verb(change: &Change) -> Verb {
     match (&change.before, &change.after) {
         (None, _) => Verb::Delete,
@@ -193,18 +220,11 @@ fn render(changes: &[Change], wave: &order::Wave, counters: Option<&Counters>, s
             expect: values(&change.after),
         };
         Inverse {
-            verb,
-            schema: table.name.schema.clone(),
-            table: table.name.table.clone(),
-            key: table
-                .key_columns()
-                .iter()
-                .map(|column| Field::of(&table.columns[*column], Treatment::Compared))
-                .collect(),
             fields: columns.iter().map(field).collect(),
             at_once: wave.tangled,
-            layout: undo::layout(table),
+
             rows: changes.into_iter().map(row).collect(),
+            ..Inverse::empty(verb, table)
         }
     };
     groups.into_iter().map(inverse).collect()

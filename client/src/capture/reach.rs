@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     dialect::{Result, refusal},
     schema::{DELETE, Events, ForeignKey, INSERT, Rule, Site, Table, UPDATE},
-    sql::{Assignment, FromItem, Verb, Write},
+    sql::{Assignment, Flavor, FromItem, Verb, Write},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,6 +20,12 @@ impl Effect {
         let own = |alias: &String| table.flavor.same_name(alias, &item.alias);
         let mut columns: Vec<_> =
             write.assignments.iter().flat_map(|one| Self::assigned(one, write, item, table)).collect();
+        // SQLite's rowid has names of its own.
+        let mut names =
+            write.assignments.iter().flat_map(|one| &one.columns).filter(|_| table.flavor == Flavor::Sqlite);
+        if names.any(|one| table.column(&one.column).is_none()) {
+            columns.extend(table.key_columns());
+        }
         let updates = if columns.is_empty() { 0 } else { UPDATE };
         let named = write.deleted.is_empty() || write.deleted.iter().any(own);
         let events = match write.verb {

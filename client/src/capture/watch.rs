@@ -109,6 +109,11 @@ impl Watch {
                     continue;
                 }
                 let child = site.table(&key.child, true).await?;
+                // Its rows may be there without being found.
+                if let Some(finding) = child.opaque.as_ref().or(child.irreversible.as_ref()) {
+                    site.catalog.forget(&key.child);
+                    return Err(finding.refusal(Some(&child)));
+                }
                 let referenced = parent.columns_named(&key.referenced);
                 let values: Vec<_> = rows.iter().map(|row| row.pick(&referenced)).collect();
                 let found =

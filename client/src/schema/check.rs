@@ -33,6 +33,7 @@ async fn findings(wire: &mut dyn Wire, catalog: &Catalog) -> Result<Vec<Finding>
         site.checked.clear();
         counters.retain(|counter| !counter.is_of(&table));
         findings.extend(site.objections(&table, INSERT | UPDATE | DELETE, true).await?);
+        findings.extend(table.hides_children.clone());
         for entry in &table.entries {
             if let EntryKind::Unrestorable(why) = &entry.kind {
                 let sql =

@@ -10,13 +10,15 @@ use crate::{dialect::Result, sql::Call};
 
 /// How long a verdict serves plain reads outside a global transaction, which would else pay a trip for it.
 const READS_TRUST_FOR: Duration = Duration::from_secs(5);
+/// A migration may overload a built-in function, or put a view in a table's place.
+const BUILT_INS_TRUSTED_FOR: Duration = Duration::from_secs(60);
 const MAX_VERDICTS: usize = 10_000;
 
 #[derive(Clone, Copy)]
 pub(super) enum Trust {
     /// No user-defined function had the name. That means little until a call to it has worked.
     Unproven,
-    BuiltIn,
+    BuiltIn(Instant),
     Defined(Instant),
 }
 
@@ -26,7 +28,7 @@ impl super::Catalog {
         calls.is_empty() || {
             let harmless = self.harmless.lock();
             calls.iter().all(|call| match harmless.get(call) {
-                Some(Trust::BuiltIn) => true,
+                Some(Trust::BuiltIn(since)) => since.elapsed() < BUILT_INS_TRUSTED_FOR,
                 Some(Trust::Defined(since)) => lenient && since.elapsed() < READS_TRUST_FOR,
                 Some(Trust::Unproven) | None => self.options.function_is_harmless(&call.name),
             })
@@ -37,7 +39,7 @@ impl super::Catalog {
     pub fn note_working(&self, calls: &[Call]) {
         for call in calls {
             if let Some(trust @ Trust::Unproven) = self.harmless.lock().get_mut(call) {
-                *trust = Trust::BuiltIn;
+                *trust = Trust::BuiltIn(Instant::now());
             }
         }
     }

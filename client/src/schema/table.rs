@@ -65,6 +65,8 @@ pub(crate) struct Table {
     pub opaque: Option<Finding>,
     /// Why its writes can't be undone.
     pub irreversible: Option<Finding>,
+    /// Why it may have children that are not listed.
+    pub hides_children: Option<Finding>,
     /// What the role that runs phase two may do to it.
     pub rights: Events,
     /// A plain INSERT or UPDATE may delete the rows in its way.
@@ -248,6 +250,7 @@ impl Table {
             triggers: Vec::new(),
             opaque: None,
             irreversible: None,
+            hides_children: None,
             rights: INSERT | UPDATE | DELETE,
             replaces: false,
             conflicts: Vec::new(),

@@ -70,6 +70,8 @@ const UNSAFE_SETTINGS: &[&str] = &[
     "sql_select_limit",
     "names",
     "character",
+    "charset",
+    "sql_mode",
 ];
 
 impl Plan {
@@ -86,6 +88,7 @@ impl Plan {
                 };
             }
         };
+        let calls = calls(&source, source.whole());
         let statements = source.split(source.whole(), ";");
         let mut actions = statements.iter().map(|statement| classify(&source, *statement));
         let action = if source.nesting > max_nesting {
@@ -108,9 +111,14 @@ impl Plan {
                 "only some servers run the text of a /*! */ comment; write that text plainly, or remove it"
                     .into(),
             ),
+            _ if flavor == Flavor::MySql
+                && calls.iter().any(|call| call.name.eq_ignore_ascii_case("row_count")) =>
+            {
+                Action::Refused("ROW_COUNT() would count Rescind's own queries; use `rows_affected()`".into())
+            }
             action => action,
         };
-        let calls = calls(&source, source.whole());
+
         Self { statement: statements.first().copied().unwrap_or_default(), source, action, calls }
     }
 }
@@ -132,9 +140,11 @@ fn classify(source: &Source, statement: Span) -> Action {
         Action::Read
     } else if is(&["set", "reset"]) {
         let unsafe_name = |at: usize| {
-            let name = source.token(at).trim_start_matches("@@").to_ascii_lowercase();
+            let name = source.name(at).unwrap_or_default().trim_start_matches("@@").to_ascii_lowercase();
             let names_one = source.is_any(at - 1, &["set", "session", "local", ",", "."]);
-            names_one && (UNSAFE_SETTINGS.contains(&name.as_str()) || name.starts_with("global."))
+            names_one
+                && (UNSAFE_SETTINGS.contains(&name.as_str())
+                    || ["global.", "character_set_"].iter().any(|prefix| name.starts_with(prefix)))
         };
         match source.top(span(first + 1, statement.end)).find(|at| unsafe_name(*at)) {
             Some(at) => {

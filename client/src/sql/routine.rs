@@ -55,6 +55,8 @@ const NOT_CALLS: &[&str] = &[
     "where",
 ];
 
+const USUAL_OPERATORS: &[&str] = &["=", "<", ">", "<=", ">=", "<>", "!=", "+", "-", "*", "/", "%", "||"];
+
 #[derive(Debug, Default)]
 pub(crate) struct Body {
     /// Why running it again, or not undoing it, is unsafe.
@@ -66,10 +68,26 @@ pub(crate) struct Body {
     pub calls: Vec<Call>,
 }
 
+/// The name of something that may run user-defined code: a function, a view or an operator.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Call {
     pub schema: Option<String>,
     pub name: String,
+}
+
+/// The tables in the FROM list that starts at this token, any of which may be a view that calls functions.
+fn relations(source: &Source, at: usize, end: usize) -> Vec<Call> {
+    if !source.is_any(at, &["from", "using", "table"]) || source.flavor == Flavor::Sqlite {
+        return Vec::new();
+    }
+    let ends = [")", ";", "from", "where", "group", "order", "limit", "union", "returning", "set"];
+    let list = span(at + 1, source.find(span(at + 1, end), &ends));
+    let items = super::from::from_items(source, list);
+    items
+        .iter()
+        .filter_map(|item| item.name())
+        .map(|name| Call { schema: name.schema.clone(), name: name.table.clone() })
+        .collect()
 }
 
 pub(crate) fn calls(source: &Source, within: Span) -> Vec<Call> {
@@ -81,6 +99,12 @@ pub(crate) fn calls(source: &Source, within: Span) -> Vec<Call> {
         Some(Call { schema: source.name(at.wrapping_sub(2)).filter(|_| qualified), name })
     };
     let mut calls: Vec<_> = within.all().filter(|at| source.is(at + 1, "(")).filter_map(call).collect();
+    calls.extend(within.all().flat_map(|at| relations(source, at, within.end)));
+    let operators = within.all().map(|at| source.token(at)).filter(|_| source.flavor == Flavor::Postgres);
+    let unusual = |token: &&str| {
+        token.chars().all(|c| "+-*/<>=~!@#%^&|`?".contains(c)) && !USUAL_OPERATORS.contains(token)
+    };
+    calls.extend(operators.filter(unusual).map(|name| Call { schema: None, name: name.into() }));
     calls.sort();
     calls.dedup();
     calls

@@ -31,7 +31,7 @@ pub(crate) struct Write {
     pub tables: Vec<FromItem>,
     /// Where MySQL names them, as a SELECT's FROM would.
     pub table_list: Span,
-    /// PostgreSQL's FROM or USING.
+    /// PostgreSQL's FROM or USING; a MERGE's with its ON.
     pub joined: Span,
     /// The aliases that a MySQL DELETE removes rows from.
     pub deleted: Vec<String>,
@@ -153,7 +153,11 @@ impl Write {
 
     fn merge(&mut self, source: &Source, rest: Span) {
         self.verb = Verb::Merge;
-        self.tables = from::from_items(source, span(rest.start + 1, source.find(rest, &["using"])));
+        let using = source.find(rest, &["using"]);
+        let opens_action = |at: &usize| source.is(*at, "when") && source.is_any(at + 1, &["matched", "not"]);
+        self.table_list = span(rest.start + 1, using);
+        self.joined = span(using + 1, source.top(rest).find(opens_action).unwrap_or(rest.end));
+        self.tables = from::from_items(source, self.table_list);
     }
 
     fn name_tables(&mut self, source: &Source, list: Span, joined: Span) {

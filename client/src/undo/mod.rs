@@ -12,7 +12,7 @@ mod store;
 mod work;
 
 pub(crate) use amount::difference;
-pub(crate) use columns::layout;
+
 pub use log::setup_sql;
 pub(crate) use log::{Log, OWN_TABLES, Stamp};
 pub(crate) use record::{Field, Inverse, InverseRow, Treatment, Verb};

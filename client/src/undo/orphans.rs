@@ -51,12 +51,12 @@ impl Suspects {
         Ok(culprits)
     }
 
-    /// The rows whose undo would cascade to children other than `own`, which go in the same statement.
+    /// The rows whose undo would cascade to children other than those `expected` to go along.
     pub async fn would_cascade(
         &self,
         site: &mut Site<'_>,
         rule: Rule,
-        own: &HashSet<&Key>,
+        expected: &(dyn Fn(&str, Key) -> bool + Sync),
     ) -> Result<Vec<usize>> {
         let child = site.find(&self.key.child, false).await?.filter(|_| rule != Rule::Restrict);
         let Some(child) = child else { return Ok(Vec::new()) };
@@ -64,7 +64,7 @@ impl Suspects {
         let lookup = Lookup::children(&child, &self.key.columns, &self.table, &referenced).locking(false);
         let values: Vec<_> = self.values.iter().map(|(_, values)| values).collect();
         let mut children = lookup.read(site, &values).await?;
-        children.retain(|row| child.label != self.table.label || !own.contains(&row.key(&child)));
+        children.retain(|row| !expected(&child.label, row.key(&child)));
         Ok(blame(&self.values, &children, &lookup.columns))
     }
 }

@@ -4,7 +4,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{dialect::Value, schema::Column, sql::Name};
+use crate::{
+    dialect::Value,
+    schema::{Column, Table},
+    sql::Name,
+};
 
 pub(super) const FORMAT: i64 = 1;
 
@@ -22,6 +26,7 @@ pub(crate) struct Inverse {
     pub schema: Option<String>,
     pub table: String,
     pub key: Vec<Field>,
+    /// An update has none if its rows only follow their parent's key.
     pub fields: Vec<Field>,
     /// The rows depend on each other, and need a single statement.
     pub at_once: bool,
@@ -64,6 +69,23 @@ impl Field {
 }
 
 impl Inverse {
+    pub fn empty(verb: Verb, table: &Table) -> Self {
+        let key =
+            table.key_columns().iter().map(|column| Field::of(&table.columns[*column], Treatment::Compared));
+        let Name { schema, table: name } = table.name.clone();
+        let layout = super::columns::layout(table);
+        Self {
+            verb,
+            schema,
+            table: name,
+            key: key.collect(),
+            fields: Vec::new(),
+            at_once: false,
+            layout,
+            rows: Vec::new(),
+        }
+    }
+
     pub fn name(&self) -> Name {
         Name { schema: self.schema.clone(), table: self.table.clone() }
     }

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     capture::{Key, Lookup, Row},
     dialect::{Value, breaks_constraint, database_error, has_code},
-    schema::{Rule, Site, Table},
+    schema::{Site, Table},
     sql::Flavor,
 };
 
@@ -55,6 +55,8 @@ pub(super) struct Progress {
     seen: HashSet<(String, Key)>,
     /// Values that were kept, which an earlier statement's undo must keep too.
     kept: HashSet<(String, Key, usize)>,
+    /// The children that ON UPDATE CASCADE may move back.
+    followers: HashSet<(String, Key)>,
     suspects: Vec<Suspects>,
     newly_blocked: bool,
 }
@@ -86,6 +88,7 @@ impl Restorer<'_, '_> {
     }
 
     async fn restore(&mut self, index: usize, mut inverse: Inverse) -> Result<(), Halt> {
+        let follow = inverse.fields.is_empty();
         let table = self.site.find(&inverse.name(), true).await?;
         let fit = match &table {
             Some(table) => columns::fit(self.site, table, &mut inverse).await.map_err(|error| {
@@ -109,6 +112,12 @@ impl Restorer<'_, '_> {
             }
             return Ok(());
         };
+        if follow {
+            self.progress
+                .followers
+                .extend(inverse.rows.into_iter().map(|row| (table.label.clone(), row.key)));
+            return Ok(());
+        }
         let keys: Vec<_> = inverse.rows.iter().map(|row| &row.key).collect();
         let found = Lookup::by(&table, &fit.key).read(self.site, &keys).await?;
         let mut found: HashMap<_, _> = found.into_iter().map(|row| (row.pick(&fit.key), row)).collect();
@@ -249,16 +258,14 @@ impl Restorer<'_, '_> {
                 continue;
             }
             if enforced && of_parent {
-                let follows = key.on_update == Rule::Cascade;
-                let rule = if inverse.verb == Verb::Delete {
-                    key.on_delete
-                } else if follows {
-                    Rule::Restrict
-                } else {
-                    key.on_update
+                let rule = if inverse.verb == Verb::Delete { key.on_delete } else { key.on_update };
+                let own: HashSet<_> = work.iter().map(|(_, row, _)| &inverse.rows[*row].key).collect();
+                let followers = &self.progress.followers;
+                let expected = |label: &str, key: Key| {
+                    (label == table.label && own.contains(&key))
+                        || (inverse.verb == Verb::Update && followers.contains(&(label.into(), key)))
                 };
-                let own = work.iter().map(|(_, row, _)| &inverse.rows[*row].key).collect();
-                for row in suspects.would_cascade(self.site, rule, &own).await? {
+                for row in suspects.would_cascade(self.site, rule, &expected).await? {
                     self.block(
                         &table.label,
                         (index, row),

@@ -119,6 +119,11 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
         let events = row[1].text().split(',').map(event_named).sum();
         table.triggers.push(Trigger { name: row[0].text(), events, body: body(&row[2]) });
     }
+    // No table has an empty name, so this finds only the rights on the whole database.
+    if grants::rights(&grants, &found[0].text(), "").iter().all(|right| right != "SELECT") {
+        let reason = format!("may have children that MySQL hides from {}", site.role);
+        table.hides_children = Some(table.finding(reason, "grant SELECT on the whole database"));
+    }
     if !holds("TRIGGER") && !maria {
         let body = Body::harmful(
             "may exist unseen, since MySQL shows triggers only to a role that has the TRIGGER right",
@@ -321,9 +326,10 @@ pub(super) async fn routines(wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<
         )
     };
     let named = calls.iter().map(named).collect::<Vec<_>>().join(" OR ");
-    let sql = format!(
-        "SELECT routine_name, routine_definition FROM information_schema.routines WHERE routine_type = 'FUNCTION' AND ({named})"
-    );
+    let views = named.replace("routine_schema", "table_schema").replace("routine_name", "table_name");
+    // A view's definition is empty for a role without SHOW VIEW.
+    let sql = format!("SELECT routine_name, routine_definition FROM information_schema.routines WHERE routine_type = 'FUNCTION' AND ({named});
+         SELECT table_name, view_definition FROM information_schema.views WHERE ({views}) AND view_definition <> ''");
     Ok(wire
         .script(sql)
         .await?

@@ -215,13 +215,10 @@ impl Insert<'_> {
         let mut written = if fixes { self.fix_chance(&mut sql, prediction, rows) } else { all.start };
         if let Some(first) = self.write.assignments.first() {
             // The affected count does not tell an insert from an update that changes nothing.
-            let key = format!(
-                "{}.{}",
-                MySql.quote(&self.table.name.table),
-                self.table.columns[self.table.key_columns()[0]].sql
-            );
+            let set = first.columns.first().map_or("", |one| &one.column);
+            let own = format!("{}.{}", MySql.quote(&self.table.name.table), MySql.quote(set));
             sql.piece(span(std::mem::replace(&mut written, first.whole.start), first.whole.start));
-            sql.text(&format!("{key} = IF((@rescind_met := @rescind_met + 1) > 0, {key}, {key}),"));
+            sql.text(&format!("{own} = IF((@rescind_met := @rescind_met + 1) > 0, {own}, {own}),"));
             site.wire.script("SET @rescind_met = 0").await?;
         }
         sql.piece(span(written, all.end));

@@ -37,6 +37,7 @@ const SYNTAX: Syntax = Syntax {
         @@read_only IN ('0', 'OFF'), 1, CASE
           WHEN DATABASE() IS NULL THEN 'the URL names no database'
           WHEN @@sql_mode LIKE '%NO_BACKSLASH_ESCAPES%' THEN 'Rescind can not read SQL under the mode NO_BACKSLASH_ESCAPES'
+          WHEN @@sql_select_limit < 18446744073709551615 THEN 'sql_select_limit would hide rows from Rescind; use LIMIT'
           ELSE '' END",
     tables: "SELECT NULL, table_name FROM information_schema.tables
         WHERE table_schema = DATABASE() AND table_type NOT IN ('VIEW', 'SEQUENCE') ORDER BY 2",

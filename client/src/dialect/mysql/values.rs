@@ -69,7 +69,8 @@ impl Type {
                 cast(&format!("DECIMAL{size}")),
             ),
             // A FLOAT prints only six digits.
-            "float" | "double" => ("double".into(), "CAST(\0 * 1e0 AS BINARY)", cast(&name.to_uppercase())),
+            "float" => ("double".into(), "CAST(\0 * 1e0 AS BINARY)", cast("FLOAT")),
+            "double" => ("double".into(), bytes, cast("DOUBLE")),
             "timestamp" => {
                 let seconds = "CAST(COALESCE(UNIX_TIMESTAMP(\0), IF(CONCAT(\0) IS NULL, NULL, 0)) AS BINARY)";
                 ("timestamp".into(), seconds, cast(&format!("DATETIME{size}")))

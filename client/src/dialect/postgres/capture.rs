@@ -1,15 +1,16 @@
 //! Runs the rewritten statement and gathers its images.
 //!
-//! RETURNING does not show what cascades do. A run that sets one off is rolled back, and the next first locks
-//! those rows and their descendants, and compares them afterwards.
+//! RETURNING does not show what cascades do, so the rows that they may reach are locked first, and compared
+//! afterwards. A run that sets off a cascade that was not foreseen is rolled back, and tells the next where to look.
 
 use std::sync::Arc;
 
 use super::rewrite::Rewriter;
 use crate::{
     capture::{Change, Effect, Hints, Lookup, Statement, Watch},
-    dialect::{Form, Query, Result, Value, refusal},
+    dialect::{Dialect, Form, Query, Result, Value, refusal},
     schema::{Site, Table, UPDATE},
+    sql::{Flavor, Span, Splice, Verb, Write, mentions, span},
     undo::Log,
 };
 
@@ -33,6 +34,15 @@ pub(super) async fn capture(
         tables.push(table);
     }
     let mut watch = Watch::default();
+    let mut watching = !statement.hints.victims.is_empty();
+    for (write, table) in statement.writes.iter().zip(&tables) {
+        if let Some(sql) = victims_query(statement, write, table) {
+            let rows = site.images(table, Query::new(Form::Borrowed, sql)).await?;
+            rows.iter().for_each(|row| watch.before(table, row.clone(), false));
+            watch.descend(site, table, &Effect::deletion(), &rows).await?;
+            watching = true;
+        }
+    }
     for (name, effect, keys) in &statement.hints.victims {
         let table = site.table(name, true).await?;
         let rows = Lookup::by_key(&table).read(site, keys).await?;
@@ -62,10 +72,40 @@ pub(super) async fn capture(
     if find_victims(&changes, &watch, statement.hints) {
         return Ok(None);
     }
-    if !statement.hints.victims.is_empty() {
+    if watching {
         add_cascades(site, watch, &mut changes).await?;
     }
     Ok(Some(changes))
+}
+
+/// Locks the rows of a DELETE that cascades, where they don't depend on chance or on another write.
+fn victims_query(statement: &Statement<'_>, write: &Write, table: &Table) -> Option<String> {
+    let (source, alone) = (&statement.plan.source, statement.writes.len() == 1 && write.cte.is_none());
+    let is_entry = |name: String| !alone && statement.with.ctes.iter().any(|cte| cte.name == name);
+    let reads_entries = mentions(
+        source,
+        if write.cte.is_some() { span(write.with.span.start, write.body.end) } else { write.body },
+    )
+    .any(is_entry);
+    let deletes =
+        write.verb == Verb::Delete || (write.verb == Verb::Merge && source.has(write.body, &["delete"]));
+    if !deletes
+        || !Effect::deletion().cascades(table)
+        || reads_entries
+        || source.is_random(statement.plan.statement)
+    {
+        return None;
+    }
+    let (mut sql, alias) = (Splice::new(source), Flavor::Postgres.quote(&write.target().alias));
+    sql.piece(if alone || write.cte.is_some() { write.with.span } else { Span::default() });
+    sql.text("SELECT ").text(&super::Postgres.image(table, &alias)).text(" FROM").piece(write.table_list);
+    let join = if write.verb == Verb::Merge { "JOIN" } else { "," };
+    sql.text(if write.joined.is_empty() { "" } else { join }).piece(write.joined);
+    sql.text(if write.filter.is_empty() { "" } else { "WHERE" }).piece(write.filter);
+    sql.text(
+        if table.rights & UPDATE == 0 { String::new() } else { format!("FOR UPDATE OF {alias}") }.as_str(),
+    );
+    sql.finish()
 }
 
 async fn run(site: &mut Site<'_>, statement: &Statement<'_>, tables: &[Arc<Table>]) -> Result<Vec<Images>> {

@@ -355,7 +355,10 @@ pub(super) async fn routines(wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<
            SELECT FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
            WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND extname IN ({HARMLESS_EXTENSIONS}))
          FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE proname IN ({names}) AND (
-           pronamespace <> 'pg_catalog'::regnamespace OR proname ~ '^(lo_(creat|put|unlink|import|from|trunc)|lowrite)')"
+           pronamespace <> 'pg_catalog'::regnamespace OR proname ~ '^(lo_(creat|put|unlink|import|from|trunc)|lowrite)')
+         UNION ALL SELECT relname, 'sql', pg_get_viewdef(oid), true FROM pg_class WHERE relname IN ({names}) AND relkind = 'v' AND oid >= 16384
+         UNION ALL SELECT oprname, 'sql', format('%I()', proname), true FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
+           WHERE oprname IN ({names}) AND o.oid >= 16384 AND provolatile = 'v'"
     );
     let routine = |row: Vec<crate::dialect::Value>| {
         let body = match row[1].text().as_str() {

@@ -40,21 +40,19 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
     site.wire.script(create).await?;
     site.wire.run(Query::new(Form::Answer, statement.plan.source.original())).await?;
     // A row can be logged as met, as changed, and by its new key.
-    let limits = site.limits.map(|limits| crate::Limits { rows: limits.rows.saturating_mul(4), ..limits });
+    let most = site.limits.map_or(usize::MAX, |limits| limits.rows).min(u32::MAX as usize) * 4;
+    let limits = site.limits.map(|limits| crate::Limits { rows: usize::MAX, ..limits });
     let log = site
         .wire
         .rows(Query {
             limits,
-            ..Query::new(Form::Script, format!("SELECT * FROM rescind_seen ORDER BY rowid; {drop}"))
+            ..Query::new(
+                Form::Script,
+                format!("SELECT * FROM rescind_seen ORDER BY rowid LIMIT {most} + 1; {drop}"),
+            )
         })
-        .await;
-    let log = log.map_err(|error| {
-        if crate::Error::within(&error).is_some() {
-            site.allow(usize::MAX, 0).err().unwrap_or(error)
-        } else {
-            error
-        }
-    })?;
+        .await?;
+    site.allow(if log.len() > most { usize::MAX } else { 0 }, 0)?;
 
     let mut watch = Watch::default();
     for mut cells in log {
