@@ -1,11 +1,14 @@
-//! The demo that `cargo run` plays.
+//! The demos: the shop that `cargo run` plays, and the flash sale.
 
 use std::process::Stdio;
 
-use rescind_tests::{Cluster, Engine, PATIENCE, TestDb, on_every_server, program, run_program};
+use rescind_tests::{
+    Cluster, Engine, PATIENCE, TestDb, on_every_engine, on_every_server, program, run_program,
+};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 on_every_server!(plays_on_servers_again_and_again);
+on_every_engine!(a_flash_sale_sells_every_item_once);
 
 #[tokio::test]
 async fn plays_with_nothing_else_running() {
@@ -66,4 +69,27 @@ async fn serves_a_stopped_rollback_at_the_printed_address() {
         .output()
         .unwrap();
     assert!(String::from_utf8_lossy(&shown.stdout).contains("\"stopped\""), "{shown:?}");
+}
+
+async fn a_flash_sale_sells_every_item_once(engine: Engine) {
+    let (cluster, db) = (Cluster::start(1).await, TestDb::empty(engine).await);
+    let flags = [
+        "--buyers",
+        "200",
+        "--items",
+        "50",
+        "--coordinator",
+        &cluster.addresses(),
+        "--stock",
+        &db.url,
+        "--orders",
+        &db.url,
+    ];
+    let sale = run_program("flash-sale", &flags, "").await;
+    assert!(sale.ok, "{sale:?}");
+    assert_eq!(db.rows("select quantity from demo_stock").await, "0");
+    assert_eq!(
+        db.rows("select count(*), count(distinct customer) from demo_orders where customer % 10 <> 0").await,
+        "50 50"
+    );
 }

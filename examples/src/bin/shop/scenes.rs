@@ -4,8 +4,7 @@ use std::{pin::pin, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use rescind::Rescind;
-
-use crate::checkout::{Catalogue, Order, Shop};
+use rescind_examples::{Catalogue, Order, Refusal, Shop};
 
 pub async fn play(rescind: &Rescind, shop: &Shop) -> Result<()> {
     let catalogue = Catalogue::open(shop).await?;
@@ -67,7 +66,7 @@ async fn races(rescind: &Rescind, shop: &Shop, first: Order, second: Order) -> R
 
 fn declined(outcome: Result<()>) -> Result<()> {
     match outcome {
-        Err(error) if error.to_string() == "payment declined" => Ok(()),
+        Err(error) if error.downcast_ref() == Some(&Refusal::Declined) => Ok(()),
         Err(error) => Err(error),
         Ok(()) => bail!("the payment should have been declined"),
     }

@@ -5,9 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use rescind::{ErrorKind, Rescind};
 use rescind_coordinator::Embedded;
+use rescind_examples::{Catalogue, Shop};
 use tokio::time::sleep;
-
-use crate::checkout::{Catalogue, Shop};
 
 const PLENTY: i64 = 1_000_000_000;
 

@@ -21,6 +21,14 @@ pub struct Order {
     pub total: i64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("sold out")]
+    SoldOut,
+    #[error("payment declined")]
+    Declined,
+}
+
 impl Shop {
     /// Each step commits in its own database at once. The global transaction around them makes them one.
     pub async fn checkout(&self, order: Order) -> Result<()> {
@@ -29,19 +37,27 @@ impl Shop {
     }
 
     pub async fn place(&self, order: Order) -> Result<()> {
+        self.record(order).await?;
+        self.take_stock(order).await
+    }
+
+    pub async fn record(&self, order: Order) -> Result<()> {
         let record = "INSERT INTO demo_orders (id, customer, item, quantity) VALUES (?, ?, ?, ?)";
         self.orders.execute(record, &[order.id, order.customer, order.item, order.quantity]).await?;
+        Ok(())
+    }
 
+    pub async fn take_stock(&self, order: Order) -> Result<()> {
         let take = "UPDATE demo_stock SET quantity = quantity - ? WHERE id = ? AND quantity >= ?";
         let taken = self.stock.execute(take, &[order.quantity, order.item, order.quantity]).await?;
-        ensure!(taken == 1, "sold out");
+        ensure!(taken == 1, Refusal::SoldOut);
         Ok(())
     }
 
     pub async fn charge(&self, order: Order) -> Result<()> {
         let charge = "UPDATE demo_accounts SET balance = balance - ? WHERE id = ? AND balance >= ?";
         let charged = self.accounts.execute(charge, &[order.total, order.customer, order.total]).await?;
-        ensure!(charged == 1, "payment declined");
+        ensure!(charged == 1, Refusal::Declined);
         Ok(())
     }
 }

@@ -1,8 +1,12 @@
 //! A wrapped pool of whichever kind a URL names. A real service knows its database, and holds the pool itself.
 
 use anyhow::{Context, Result, bail};
-use rescind::{MySqlPool, PgPool, Rescind, SqlitePool, Xid};
-use sqlx::AssertSqlSafe;
+use rescind::{MySqlPool, PgPool, Rescind, SqlitePool, WrapOptions, Xid};
+use sqlx::{
+    AssertSqlSafe,
+    pool::PoolOptions,
+    sqlite::{SqliteConnectOptions, SqliteJournalMode},
+};
 
 pub enum Store {
     Postgres(PgPool),
@@ -21,16 +25,24 @@ macro_rules! with_pool {
 }
 
 impl Store {
-    pub async fn open(rescind: &Rescind, url: &str) -> Result<Self> {
+    pub async fn open(rescind: &Rescind, url: &str, options: WrapOptions) -> Result<Self> {
         let store = match url.split(':').next() {
-            Some("postgres" | "postgresql") => Self::Postgres(rescind.wrap(sqlx::Pool::connect_lazy(url)?)),
-            Some("mysql" | "mariadb") => Self::MySql(rescind.wrap(sqlx::Pool::connect_lazy(url)?)),
-            Some("sqlite") => Self::Sqlite(rescind.wrap(sqlx::Pool::connect_lazy(url)?)),
+            Some("postgres" | "postgresql") => {
+                Self::Postgres(rescind.wrap_with(sqlx::Pool::connect_lazy(url)?, options))
+            }
+            Some("mysql" | "mariadb") => {
+                Self::MySql(rescind.wrap_with(sqlx::Pool::connect_lazy(url)?, options))
+            }
+            Some("sqlite") => {
+                // SQLite has one writer at a time. A pool's queue is fair to those who wait; SQLite's lock is not.
+                let file = url.parse::<SqliteConnectOptions>()?.journal_mode(SqliteJournalMode::Wal);
+                Self::Sqlite(
+                    rescind
+                        .wrap_with(PoolOptions::new().max_connections(1).connect_with(file).await?, options),
+                )
+            }
             _ => bail!("a database's URL must begin with postgres://, mysql:// or sqlite://"),
         };
-        if let Self::Sqlite(_) = store {
-            store.unprotected("PRAGMA journal_mode = WAL").await?;
-        }
         with_pool!(&store, pool => pool.ready().await)
             .context("can't attach a database to the coordinator")?;
         Ok(store)
