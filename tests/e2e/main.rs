@@ -15,6 +15,7 @@ mod identity;
 mod migrations;
 mod node;
 mod rights;
+mod round_trips;
 mod shell;
 mod shop;
 mod size;

@@ -90,6 +90,9 @@ async fn a_role_that_cannot_create_tables_is_given_the_ddl(engine: Engine) {
     stage.db.run(&format!("grant all on item to {name}")).await;
     if engine.is_postgres() {
         stage.db.run("revoke create on schema public from public").await;
+    } else {
+        // Or MySQL might be hiding a child table.
+        stage.db.run(&format!("grant select on * to {name}")).await;
     }
     let failure =
         Shell::try_start(&stage.cluster.addresses(), &url, &[]).await.err().expect("no undo_log, no start");

@@ -11,7 +11,7 @@ on_every_engine!(
     a_wrong_argument_count_neither_hangs_nor_writes_unlogged,
     own_tables_are_out_of_reach,
 );
-on_engines!([mariadb mysql] keys_that_step_by_more_than_one, other_sql_modes_are_read_rightly, no_backslash_escapes_is_refused);
+on_engines!([mariadb mysql] keys_that_step_by_more_than_one, other_sql_modes_are_read_rightly, settings_that_would_mislead_capture_are_refused);
 on_engines!([postgres newest_postgres] the_search_path_decides_which_table_is_meant);
 on_engines!([sqlite mariadb mysql] a_write_to_another_database_is_refused);
 
@@ -29,8 +29,7 @@ const MYSQL_VALUES: &str = r"
     insert into v values
       ('2024-11-03 05:30:00.000001', '2024-03-04', '-26:00:00.5', 1.0000001, x'5c00', 'é\\😀'),
       ('2024-11-03 06:30:00.000001', '2024-04-03', '0:0:0', 16777216, '', '')";
-const MYSQL_SETTINGS: &str =
-    "set time_zone = '+09:30', sql_mode = 'ANSI_QUOTES,TRADITIONAL', sql_select_limit = 1";
+const MYSQL_SETTINGS: &str = "set time_zone = '+09:30', sql_mode = 'ANSI_QUOTES,TRADITIONAL'";
 
 async fn another_process_with_other_settings_rolls_back_exactly(engine: Engine) {
     let stage = Stage::new(engine, &[engine.pick(POSTGRES_VALUES, MYSQL_VALUES, "")]).await;
@@ -153,22 +152,31 @@ async fn other_sql_modes_are_read_rightly(engine: Engine) {
     }
 }
 
-/// Under this mode the same text has another WHERE.
-async fn no_backslash_escapes_is_refused(engine: Engine) {
+async fn settings_that_would_mislead_capture_are_refused(engine: Engine) {
     let stage = Stage::with_items(engine, &[]).await;
-    let set = "set sql_mode = 'NO_BACKSLASH_ESCAPES'";
-    let attached = Shell::try_start(&stage.cluster.addresses(), &stage.db.url, &["--on-connect", set]).await;
-    assert!(attached.is_err_and(|failure| failure.message.contains("NO_BACKSLASH_ESCAPES")));
-
     let (mut shell, start) = (stage.shell(&[]).await, stage.db.dump().await);
-    shell.begin().await;
-    shell.op("local_begin").await;
-    for sql in [set, r"update item set sku = 'a\' where id > 1 -- ' where id = 1"] {
-        let _ = shell.try_sql(sql, &[]).await;
+    for (set, name, write) in [
+        // The same text has another WHERE.
+        (
+            "set sql_mode = 'NO_BACKSLASH_ESCAPES'",
+            "NO_BACKSLASH_ESCAPES",
+            r"update item set sku = 'a\' where id > 1 -- ' where id = 1",
+        ),
+        // A query for images would miss rows.
+        ("set sql_select_limit = 1", "sql_select_limit", "delete from item"),
+    ] {
+        let attached =
+            Shell::try_start(&stage.cluster.addresses(), &stage.db.url, &["--on-connect", set]).await;
+        assert!(attached.is_err_and(|failure| failure.message.contains(name)), "{set}");
+
+        shell.begin().await;
+        shell.op("local_begin").await;
+        shell.refused(set).await;
+        let _ = shell.try_sql(write, &[]).await;
+        let _ = shell.try_op("local_commit").await;
+        shell.op("rollback").await;
+        stage.db.dump().await.assert_same(&start);
     }
-    let _ = shell.try_op("local_commit").await;
-    shell.op("rollback").await;
-    stage.db.dump().await.assert_same(&start);
 }
 
 async fn the_search_path_decides_which_table_is_meant(engine: Engine) {
