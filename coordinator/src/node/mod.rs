@@ -23,6 +23,9 @@ use crate::{
     state::{Batch, Command, NodeId, State},
 };
 
+/// How long a removed node stays up, for the admin may have sent the removal through it.
+const LINGER_MS: u64 = 3000;
+
 /// A coordinator node.
 pub struct Node<D: Disk, N> {
     replica: Replica<D>,
@@ -31,6 +34,7 @@ pub struct Node<D: Disk, N> {
     /// Starts at random, so that no read of an earlier run is taken for one of this run.
     last_read: u64,
     changes: Vec<(Change, Reply<()>, u64)>,
+    removed_at_ms: Option<u64>,
 }
 
 impl<D: Disk, N: Network> Node<D, N> {
@@ -47,7 +51,14 @@ impl<D: Disk, N: Network> Node<D, N> {
             Replica::new(id, disk, stored, election_ticks, snapshot_bytes, StdRng::from_rng(&mut random))?;
         membership::check_peers(&machine.config, &machine.state, &replica.status())?;
         replica.hurry();
-        Ok(Self { replica, machine, last_read: random.random(), random, changes: Vec::new() })
+        Ok(Self {
+            replica,
+            machine,
+            last_read: random.random(),
+            random,
+            changes: Vec::new(),
+            removed_at_ms: None,
+        })
     }
 
     pub fn state(&self) -> &State {
@@ -91,8 +102,7 @@ impl<D: Disk, N: Network> Node<D, N> {
                 self.tend_membership();
             }
             (Input::Peer(envelope), _) => self.receive(*envelope)?,
-            (Input::PeerLost(id), _) if self.replica.leader() == Some(id) => self.replica.hurry(),
-            (Input::PeerLost(_), _) => {}
+            (Input::PeerLost(id), _) => self.replica.lose(id),
             (Input::Administer(command, reply), Some(leader)) => {
                 leader.propose(Command::Admin(command), Sequel::Admin(reply))
             }
@@ -121,8 +131,11 @@ impl<D: Disk, N: Network> Node<D, N> {
         self.follow_role();
         self.machine.deliver();
         let id = self.machine.config.identity.id;
+        if self.state().retired.contains(&id) {
+            self.removed_at_ms.get_or_insert(clock_ms);
+        }
         ensure!(
-            !self.state().retired.contains(&id),
+            self.removed_at_ms.is_none_or(|at_ms| clock_ms < at_ms + LINGER_MS),
             "node {id} was removed from the cluster: its data folder can be deleted"
         );
         Ok(was_busy)

@@ -166,6 +166,14 @@ impl<D: Disk> Replica<D> {
         raft.election_elapsed = election_ticks;
     }
 
+    /// A peer's connection has broken: it counts as down until it is heard from again.
+    pub(crate) fn lose(&mut self, peer: u64) {
+        self.heard_at_tick.remove(&peer);
+        if self.leader() == Some(peer) {
+            self.hurry();
+        }
+    }
+
     /// Takes a message from a peer. It fails only if this node has lost entries that it acknowledged.
     pub(crate) fn step(&mut self, message: Message) -> Result<()> {
         if screen::admits(&self.raw.raft, &message)? {

@@ -143,6 +143,10 @@ async fn a_wiped_node_stops_and_is_replaced_while_the_cluster_serves() {
     client.addresses.push(site.address.clone());
     client.assert_locked(1).await;
     client.commit(&open).await;
+    eventually("the dead node is missed", async || {
+        ask(&site.http, &["cluster", "status"]).await["nodes"][0]["reachable"] == false
+    })
+    .await;
     let refusal = &mut admin_command(&site.http, &["cluster", "remove", "4"]);
     assert_refused(refusal, &["quorum"]).await;
 }
@@ -157,7 +161,7 @@ async fn one_node_grows_into_two_and_the_first_is_removed() {
     let open = client.open([1]).await;
     run(&mut admin_command(&first.http, &["cluster", "add", "2", &second.address])).await;
     await_all_caught_up(&second.http, 2).await;
-    run(&mut admin_command(&second.http, &["cluster", "remove", "1"])).await;
+    run(&mut admin_command(&first.http, &["cluster", "remove", "1"])).await;
     founder.assert_fails(&["node 1 was removed"]).await;
     client.commit(&open).await;
 }
