@@ -72,7 +72,7 @@ pub async fn outside_write(urls: [String; 2]) -> Result<()> {
 
     book::plain(west, &format!("update accounts set balance = {} where id = 1", book::OPENING_BALANCE + 10))
         .await?;
-    stage.admin(&["tx", "retry", &xid.to_string()]).await?;
+    stage.admin(&["tx", "retry", &xid.to_string(), "--reason", "the outside write is taken back"]).await?;
     rolls_back(&stage, xid).await;
     say!("as an admin, took the outside write back and ran `rescind tx retry`; the rollback finished");
     carries_on(&stage, &mut service).await
