@@ -9,6 +9,7 @@ use super::{
     Change, Row, Statement,
     locks::{self, Locks},
     order,
+    orphans::refuse_orphans,
 };
 use crate::{
     dialect::{Result, Value},
@@ -44,10 +45,11 @@ pub(crate) async fn outcome(
     }
     let mut touched: BTreeMap<&str, (Arc<Table>, u8)> = BTreeMap::new();
     let mut inverses = Vec::new();
-    changes.retain(|change| change.before != change.after);
     let moved: Vec<_> = changes.extract_if(.., |change| change.follows).collect();
+    changes.retain(|change| change.before != change.after);
     if statement.undoable {
         changes.iter().try_for_each(restorable)?;
+        refuse_orphans(site, &changes).await?;
         let waves = plan(&mut changes, site.dialect().flavor())?;
         let followers = moved.chunk_by(|a, b| a.table.name == b.table.name).map(followers);
         inverses = followers
@@ -57,6 +59,15 @@ pub(crate) async fn outcome(
     for change in changes.iter().chain(&moved) {
         let event = match (&change.before, &change.after, change.follows) {
             (None, _, false) => INSERT,
+            (_, None, false)
+                if change
+                    .table
+                    .triggers
+                    .iter()
+                    .any(|one| one.events & INSERT != 0 && !one.body.stamps.is_empty()) =>
+            {
+                DELETE | UPDATE
+            }
             (_, None, false) => DELETE,
             _ => UPDATE,
         };
@@ -202,7 +213,10 @@ fn render(changes: &[Change], wave: &order::Wave, counters: Option<&Counters>, s
                     counters.table.name == table.name && counters.moved.contains(column)
                 })
         };
-        let field = |column: &usize| match (counted(column), table.is_stamped(*column)) {
+        let field = |column: &usize| match (
+            counted(column),
+            table.is_stamped(*column, if verb == Verb::Insert { INSERT } else { UPDATE }),
+        ) {
             (true, _) => Field::of(&table.columns[*column], Treatment::Counted),
             (_, true) => Field::of(&table.columns[*column], Treatment::Stamped),
             _ => Field::of(&table.columns[*column], Treatment::Compared),
@@ -227,7 +241,35 @@ fn render(changes: &[Change], wave: &order::Wave, counters: Option<&Counters>, s
             ..Inverse::empty(verb, table)
         }
     };
-    groups.into_iter().map(inverse).collect()
+    let mut inverses = Vec::new();
+    for group in groups {
+        let table = group.1[0].table.clone();
+        inverses.push(inverse(group));
+        inverses.extend(inverses.last().and_then(|insert| after_insert_triggers(&table, insert)));
+    }
+    inverses
+}
+
+/// A trigger on INSERT would convert a value, or date a row, a second time. An UPDATE sets that right.
+fn after_insert_triggers(table: &Table, insert: &Inverse) -> Option<Inverse> {
+    let only_on_insert = |field: &Field| {
+        field.treatment == Treatment::Stamped
+            && table.column(&field.name).is_some_and(|column| !table.is_stamped(column, UPDATE))
+    };
+    let places: Vec<_> = (0..insert.fields.len())
+        .filter(|place| insert.verb == Verb::Insert && only_on_insert(&insert.fields[*place]))
+        .collect();
+    places.first()?;
+    let row = |row: &InverseRow| {
+        let values: Vec<_> = places.iter().map(|place| row.restore[*place].clone()).collect();
+        InverseRow { key: row.key.clone(), restore: values.clone(), expect: values }
+    };
+    let fields = places.iter().map(|place| insert.fields[*place].clone()).collect();
+    Some(Inverse {
+        fields,
+        rows: insert.rows.iter().map(row).collect(),
+        ..Inverse::empty(Verb::Update, table)
+    })
 }
 
 /// The declared counters that an UPDATE moves by an amount.
@@ -258,7 +300,7 @@ impl Counters {
         let table = &*self.table;
         let stamps = table.columns_named(&self.usage.stamps);
         let may_change = |column: &usize| {
-            self.moved.contains(column) || stamps.contains(column) || table.is_stamped(*column)
+            self.moved.contains(column) || stamps.contains(column) || table.is_stamped(*column, UPDATE)
         };
         let mut lock = |change: &Change| {
             let row = change.before.as_ref()?;

@@ -9,7 +9,7 @@ use super::{
     locks::{Locks, row_lock},
 };
 use crate::{
-    dialect::{Form, Query, Result, Value, refusal},
+    dialect::{Form, Query, Result, Value, has_code, refusal},
     schema::{Site, Table},
     sql::{Flavor, FromItem, LockingSelect, Origin, Plan, Span, Splice, span},
 };
@@ -84,12 +84,19 @@ impl<'a> LockingRead<'a> {
     pub fn is_settled(&self, claim: &Claim) -> bool {
         let [(select, tables)] = &self.selects[..] else { return self.selects.is_empty() };
         let named = Prediction::of_pins(&select.pins, &tables[0].item.alias, &tables[0].table);
-        select.table_count == 1 && named.is_some_and(|named| named.rows.len() == claim.rows.len())
+        select.table_count == 1 && named.is_some_and(|named| named.count() == Some(claim.rows.len()))
     }
 
-    pub fn miss(&self, claim: &Claim) -> Option<Miss<'a>> {
-        let (select, tables) = self.selects.first().filter(|(select, _)| !select.skip_locked)?;
-        Miss::of_read(&self.plan.source, &select.pins, tables[0].item, &tables[0].table, claim.rows.len())
+    pub fn misses(&self, claim: &Claim) -> Vec<Miss<'a>> {
+        let miss = |select: &LockingSelect, Locked { item, table, entry_sql }: &Locked<'_>| {
+            let matched =
+                claim.rows.iter().filter(|row| row.1 == *entry_sql).filter_map(|row| entry_hash(&row.2));
+            Miss::of_read(&self.plan.source, &select.pins, item, table, matched.collect())
+        };
+        let selects = self.selects.iter().filter(|(select, _)| !select.skip_locked);
+        selects
+            .flat_map(|(select, tables)| tables.iter().filter_map(move |locked| miss(select, locked)))
+            .collect()
     }
 
     pub async fn claim(&self, site: &mut Site<'_>, hints: &Hints) -> Result<Claim> {
@@ -100,7 +107,13 @@ impl<'a> LockingRead<'a> {
                 .ok_or_else(|| refusal("its locked rows can't be told; simplify it"))?;
             let query = Query { limits: site.limits, ..Query::new(Form::Borrowed, sql) };
             let mode = if select.shared { LockMode::Shared } else { LockMode::Exclusive };
-            for mut cells in site.wire.rows(query.recurring(hints.skipped.is_empty())).await? {
+            let found = site.wire.rows(query.recurring(hints.skipped.is_empty())).await.map_err(|error| {
+                match select.nested && has_code(&error, &["42P01", "42703", "42S22"]) {
+                    true => refusal(format!("its locking subquery can't run by itself ({error}); lock those rows in a statement of their own")),
+                    false => error,
+                }
+            });
+            for mut cells in found? {
                 for Locked { table, entry_sql, .. } in tables.iter().rev() {
                     let (entry, first) = (cells.pop().unwrap_or_default(), cells.pop().unwrap_or_default());
                     let Some(key) = entry_hash(&entry).map(|hash| row_lock(table, hash)) else { continue };
@@ -115,8 +128,8 @@ impl<'a> LockingRead<'a> {
         Ok(Claim { locks: locks.sets, rows })
     }
 
-    /// Runs the caller's statement, without the rows that are to be passed over.
-    pub async fn answer(&self, site: &mut Site<'_>, hints: &Hints) -> Result<()> {
+    /// The caller's statement without the rows that are to be passed over, if there are any.
+    pub fn without_skipped(&self, hints: &Hints) -> Option<String> {
         let source = &self.plan.source;
         let mut sql = Splice::new(source);
         let mut selects: Vec<_> = self.selects.iter().filter(|_| !hints.skipped.is_empty()).collect();
@@ -130,8 +143,7 @@ impl<'a> LockingRead<'a> {
             }
         }
         sql.piece(span(written, self.plan.statement.end));
-        let text = sql.finish().filter(|_| written > 0).unwrap_or_else(|| source.original().into());
-        site.wire.run(Query::new(Form::Answer, text).recurring(written == 0)).await.map(drop)
+        sql.finish().filter(|_| written > 0)
     }
 
     fn key_query(&self, select: &LockingSelect, tables: &[Locked<'_>], hints: &Hints) -> Option<String> {

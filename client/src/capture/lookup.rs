@@ -35,13 +35,23 @@ pub(crate) struct Lookup<'a> {
     pub columns: Vec<usize>,
     /// Those of the columns that the values came from.
     pub kinds: Vec<&'a str>,
+    /// Each column as it is to be compared. NUL stands for the table's alias and a dot.
+    operands: Vec<String>,
     pub locking: bool,
 }
 
 impl<'a> Lookup<'a> {
     pub fn by(table: &'a Table, columns: &[usize]) -> Self {
         let kinds = columns.iter().map(|column| table.columns[*column].kind.as_str()).collect();
-        Self { table, columns: columns.to_vec(), kinds, locking: true }
+        let operand =
+            |column: &usize| format!("\0{}{}", table.columns[*column].sql, table.columns[*column].collate);
+        Self {
+            table,
+            columns: columns.to_vec(),
+            kinds,
+            operands: columns.iter().map(operand).collect(),
+            locking: true,
+        }
     }
 
     pub fn by_key(table: &'a Table) -> Self {
@@ -50,7 +60,20 @@ impl<'a> Lookup<'a> {
 
     /// Finds a child's rows by values of its parent's columns.
     pub fn children(child: &'a Table, columns: &[String], parent: &'a Table, referenced: &[usize]) -> Self {
-        Self { kinds: Self::by(parent, referenced).kinds, ..Self::by(child, &child.columns_named(columns)) }
+        let columns = child.columns_named(columns);
+        // A foreign key compares as its parent does.
+        let operand = |(own, theirs): (&usize, &usize)| {
+            let (own, theirs) = (&child.columns[*own], &parent.columns[*theirs]);
+            let converts =
+                child.flavor == Flavor::Postgres && own.cast != theirs.cast && !theirs.exact_number;
+            if converts {
+                theirs.cast.replace('\0', &format!("\0{}", own.sql))
+            } else {
+                format!("\0{}{}", own.sql, theirs.collate)
+            }
+        };
+        let operands = columns.iter().zip(referenced).map(operand).collect();
+        Self { kinds: Self::by(parent, referenced).kinds, operands, ..Self::by(child, &columns) }
     }
 
     pub fn locking(self, locking: bool) -> Self {
@@ -66,15 +89,16 @@ impl<'a> Lookup<'a> {
         query: &mut Query,
     ) {
         let single = self.columns.len() == 1;
+        let operands: Vec<_> = self.operands.iter().map(|operand| operand.replace('\0', prefix)).collect();
         for (row, key) in keys.iter().enumerate() {
             for (part, value) in key.borrow().iter().enumerate() {
-                let column = &self.table.columns[self.columns[part]].sql;
+                let column = &operands[part];
                 match (single, row, part) {
-                    (true, 0, _) => query.push("(").push(prefix).push(column).push(" IN ("),
+                    (true, 0, _) => query.push("(").push(column).push(" IN ("),
                     (true, ..) => query.push(", "),
-                    (_, 0, 0) => query.push("((").push(prefix).push(column).push(" = "),
-                    (_, _, 0) => query.push(") OR (").push(prefix).push(column).push(" = "),
-                    _ => query.push(" AND ").push(prefix).push(column).push(" = "),
+                    (_, 0, 0) => query.push("((").push(column).push(" = "),
+                    (_, _, 0) => query.push(") OR (").push(column).push(" = "),
+                    _ => query.push(" AND ").push(column).push(" = "),
                 };
                 dialect.bind(self.kinds[part], value, query);
             }

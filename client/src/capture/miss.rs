@@ -1,20 +1,24 @@
 //! A statement that found no row under a key, or found the key taken, may have seen an undecided write.
 
+use std::{collections::HashSet, sync::Arc};
+
 use rescind_proto::{LockMode, LockSet};
 
-use super::{Cell, Change, Lookup, Prediction, Row, locks::Locks};
+use super::{Change, Effect, Lookup, Prediction, Row, locks::Locks};
 use crate::{
     dialect::Result,
     schema::{EntryKind, Site, Table},
-    sql::{Depends, Flavor, FromItem, Pin, Rows, Source, Verb, With, Write},
+    sql::{Depends, Flavor, FromItem, Pin, Plan, Rows, Source, Verb, With, Write},
 };
 
 /// Keys to hold before the statement's answer can be believed.
 pub(crate) struct Miss<'a> {
     source: &'a Source,
     with: Option<&'a With>,
-    table: std::sync::Arc<Table>,
+    table: Arc<Table>,
     named: Vec<Prediction>,
+    /// The key entries of the rows that it did find.
+    matched: HashSet<u64>,
     rows: Vec<Row>,
     /// It skipped inserts, or failed on one. Running it again would use up generated keys.
     inserts: bool,
@@ -22,65 +26,65 @@ pub(crate) struct Miss<'a> {
 }
 
 impl<'a> Miss<'a> {
-    /// Whether a write may have missed a key, given its changes, or `None` if it broke a constraint.
+    /// The keys that a write may have missed, given its changes, or `None` if it broke a constraint.
     pub async fn of_write(
         site: &mut Site<'_>,
-        source: &'a Source,
+        plan: &'a Plan,
         write: &'a Write,
-        alone: bool,
         changes: Option<&[Change]>,
-    ) -> Result<Option<Self>> {
-        // Beside other writes, the statement's WITH list must not be run again.
-        let alone = alone && write.cte.is_none();
-        let inserts = write.verb == Verb::Insert;
+    ) -> Result<Vec<Self>> {
+        let (source, with) = (&plan.source, plan.safe_with(write));
+        let (inserts, failed) = (write.verb == Verb::Insert, changes.is_none());
         // The other dialects watch the rows that an insert meets, and so lock them anyway.
         let skips = inserts && source.flavor == Flavor::Postgres && (write.skips || !write.filter.is_empty());
-        let Some(name) =
-            write.target().name().filter(|_| changes.is_none() || skips || !write.pins.is_empty())
-        else {
-            return Ok(None);
-        };
-        let table = site.cached(name).await?;
-        let own = changes.unwrap_or_default().iter().filter(|change| change.table.name == table.name);
-        let matched = own.filter(|change| inserts || change.before.is_some()).count();
-        let mut named = Vec::new();
-        if inserts {
-            let indexed = |column: usize| table.entries.iter().any(|entry| entry.columns.contains(&column));
-            let most = if alone { Depends::OnTables } else { Depends::Nothing };
-            let complete = matches!(&write.rows, Rows::Values(rows) if rows.len() <= matched);
-            let rows = Prediction::of_insert(source, write, &table, &indexed, most);
-            named.extend((!complete && rows.depends <= most && !rows.columns.is_empty()).then_some(rows));
-        } else {
-            let pinned = Prediction::of_pins(&write.pins, &write.target().alias, &table);
-            named.extend(pinned.filter(|pinned| pinned.rows.len() > matched));
-            named.extend(assigned(source, write, &table).filter(|_| changes.is_none()));
+        let mut misses = Vec::new();
+        for item in write.changeable().filter(|_| failed || skips || !write.pins.is_empty()) {
+            let Some(name) = item.name() else { continue };
+            let table = site.cached(name).await?;
+            let own = changes.unwrap_or_default().iter().filter(|change| change.table.name == table.name);
+            let rows =
+                own.filter_map(|change| if inserts { change.after.as_ref() } else { change.before.as_ref() });
+            let matched: HashSet<_> = rows.filter_map(|row| row.entries[table.key?]).collect();
+            let mut named = Vec::new();
+            if inserts {
+                let indexed =
+                    |column: usize| table.entries.iter().any(|entry| entry.columns.contains(&column));
+                let most = if with.is_some() { Depends::OnTables } else { Depends::Nothing };
+                let complete = matches!(&write.rows, Rows::Values(rows) if rows.len() <= matched.len());
+                let rows = Prediction::of_insert(source, write, &table, &indexed, most);
+                named.extend((!complete && rows.depends <= most && !rows.columns.is_empty()).then_some(rows));
+            } else if Effect::of(write, item, &table).events != 0 {
+                named.extend(unmatched(&write.pins, item, &table, &matched));
+                named.extend(failed.then(|| Prediction::of_matches(source, write, &table)).flatten());
+            }
+            misses.extend((!named.is_empty()).then_some(Self {
+                source,
+                with,
+                table,
+                named,
+                matched,
+                rows: Vec::new(),
+                inserts,
+                failed,
+            }));
         }
-        let with = alone.then_some(&write.with);
-        Ok((!named.is_empty()).then_some(Self {
-            source,
-            with,
-            table,
-            named,
-            rows: Vec::new(),
-            inserts,
-            failed: changes.is_none(),
-        }))
+        Ok(misses)
     }
 
     pub(super) fn of_read(
         source: &'a Source,
         pins: &[Pin],
         item: &FromItem,
-        table: &std::sync::Arc<Table>,
-        matched: usize,
+        table: &Arc<Table>,
+        matched: HashSet<u64>,
     ) -> Option<Self> {
-        let named =
-            vec![Prediction::of_pins(pins, &item.alias, table).filter(|pinned| pinned.rows.len() > matched)?];
+        let named = vec![unmatched(pins, item, table, &matched)?];
         Some(Self {
             source,
             with: None,
             table: table.clone(),
             named,
+            matched,
             rows: Vec::new(),
             inserts: false,
             failed: false,
@@ -93,12 +97,17 @@ impl<'a> Miss<'a> {
             let rows = named.evaluate(site, self.source, self.with.unwrap_or(&none), table, "").await?;
             self.rows.extend(rows.unwrap_or_default());
         }
+        self.rows.retain(|row| {
+            !table.key.and_then(|key| row.entries[key]).is_some_and(|key| self.matched.contains(&key))
+        });
         let mut locks = Locks::new(site.dialect());
         for row in &self.rows {
             locks.row(table, row, LockMode::Exclusive);
-            // Whoever frees or claims the key's entry holds the row too. Its children hold only the entry.
+            // Whoever frees or claims the key's entry holds the row too. Its children hold only the entry,
+            // and matter only if they kept it from going.
+            let children = self.failed && !self.inserts;
             for (index, entry) in
-                table.entries.iter().enumerate().filter(|(index, _)| table.key != Some(*index))
+                table.entries.iter().enumerate().filter(|(index, _)| children || table.key != Some(*index))
             {
                 match entry.kind {
                     EntryKind::Exclusion if self.failed => locks.exclusion(entry, LockMode::Exclusive),
@@ -113,16 +122,16 @@ impl<'a> Miss<'a> {
         Ok(locks.sets)
     }
 
-    /// Whether the rows that it met are still there, now that their keys are reserved.
+    /// Whether the rows that it met are still there, or those that it missed still absent, now that their keys are reserved.
     pub async fn stands(&self, site: &mut Site<'_>) -> Result<bool> {
-        if !self.inserts {
-            return Ok(false);
-        }
         let existing = self.existing(site, true).await?;
+        if !self.inserts {
+            return Ok(!self.failed && existing.is_empty());
+        }
         let uniques = || (0..self.table.entries.len()).filter(|index| self.table.entries[*index].is_unique());
         let entries =
             |row: &Row| uniques().filter_map(|index| Some((index, row.entries[index]?))).collect::<Vec<_>>();
-        let taken: std::collections::HashSet<_> = existing.iter().flat_map(entries).collect();
+        let taken: HashSet<_> = existing.iter().flat_map(entries).collect();
         let mut met = self.rows.iter().map(|row| entries(row).iter().any(|entry| taken.contains(entry)));
         Ok(if self.failed { met.any(|met| met) } else { met.all(|met| met) })
     }
@@ -134,7 +143,10 @@ impl<'a> Miss<'a> {
                 let named = self.rows.iter().filter(|row| row.entries[index].is_some());
                 let values: Vec<_> = named.map(|row| row.pick(&entry.columns)).collect();
                 existing.extend(
-                    Lookup::by(&self.table, &entry.columns).locking(false).read(site, &values).await?,
+                    Lookup::by(&self.table, &entry.columns)
+                        .locking(by_key_too && self.table.flavor == Flavor::MySql)
+                        .read(site, &values)
+                        .await?,
                 );
             }
         }
@@ -142,18 +154,8 @@ impl<'a> Miss<'a> {
     }
 }
 
-/// The constants that an UPDATE assigns to indexed columns.
-fn assigned(source: &Source, write: &Write, table: &Table) -> Option<Prediction> {
-    let constant =
-        write.assignments.iter().filter(|one| one.simple && source.depends(one.value) == Depends::Nothing);
-    let cells =
-        constant.filter_map(|one| Some((table.column(&one.columns[0].column)?, Cell::Written(one.value))));
-    let indexed = |column: &usize| table.entries.iter().any(|entry| entry.columns.contains(column));
-    let (columns, row): (Vec<_>, Vec<_>) = cells.filter(|(column, _)| indexed(column)).unzip();
-    (!columns.is_empty()).then(|| Prediction {
-        columns,
-        rows: vec![row],
-        query: None,
-        depends: Depends::Nothing,
-    })
+/// The rows that a filter names, if the statement may have matched fewer.
+fn unmatched(pins: &[Pin], item: &FromItem, table: &Table, matched: &HashSet<u64>) -> Option<Prediction> {
+    Prediction::of_pins(pins, &item.alias, table)
+        .filter(|pinned| pinned.count().is_none_or(|count| count > matched.len()))
 }

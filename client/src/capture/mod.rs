@@ -6,6 +6,7 @@ mod locks;
 mod lookup;
 mod miss;
 mod order;
+mod orphans;
 mod predict;
 mod reach;
 mod watch;

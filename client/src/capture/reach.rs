@@ -35,7 +35,7 @@ impl Effect {
             Verb::Delete => 0,
             Verb::Merge => INSERT | UPDATE | DELETE,
         };
-        let indirect = |column: &usize| table.columns[*column].generated || table.is_stamped(*column);
+        let indirect = |column: &usize| table.columns[*column].generated || table.is_stamped(*column, UPDATE);
         columns.extend(
             (0..table.columns.len()).filter(|c| write.verb == Verb::Merge || (updates != 0 && indirect(c))),
         );
@@ -103,18 +103,15 @@ pub(crate) struct Target<'a> {
 
 /// The tables that a write itself changes, as they are now.
 pub(crate) async fn targets<'a>(site: &mut Site<'_>, write: &'a Write) -> Result<Vec<Target<'a>>> {
-    let several = write.joined.is_empty() && write.tables.len() > 1;
     let mut targets = Vec::new();
-    for item in &write.tables[..if several { write.tables.len() } else { 1 }] {
-        let is_cte =
-            |name: &&crate::sql::Name| several && write.with.ctes.iter().any(|cte| cte.name == name.table);
-        let Some(name) = item.name().filter(|name| !is_cte(name)) else { continue };
+    for item in write.changeable() {
+        let Some(name) = item.name() else { continue };
         let mut table = site.table(name, write.verb == Verb::Delete || write.replaces).await?;
         if Effect::of(write, item, &table).may_orphan(&table) {
             table = site.table(name, true).await?;
         }
         let effect = Effect::of(write, item, &table);
-        if effect.events != 0 || !several {
+        if effect.events != 0 || write.changeable().count() == 1 {
             targets.push(Target { item, table, effect });
         }
     }

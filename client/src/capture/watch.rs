@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use super::{Change, Effect, Key, Lookup, Row};
 use crate::{
     dialect::Result,
-    schema::{Rule, Site, Table},
+    schema::{ForeignKey, Rule, Site, Table},
     sql::Name,
 };
 
@@ -166,7 +166,7 @@ impl Watch {
             {
                 let Some(child) = self.with_lost_rows(&key.child) else { continue };
                 let referenced = parent.columns_named(&key.referenced);
-                let had = self.values_before(&parent, &referenced);
+                let had = self.values_unfollowed(&parent, key);
                 let values = rows.iter().map(|row| row.pick(&referenced));
                 let values: Vec<_> = values.filter(|values| !had.contains(values)).collect();
                 let mut found =
@@ -188,10 +188,15 @@ impl Watch {
             .map(|one| one.table.clone())
     }
 
-    /// The values that rows kept in these columns, whose children no cascade has touched.
-    fn values_before(&self, table: &Table, columns: &[usize]) -> std::collections::HashSet<Key> {
+    /// The parent's old values whose children were not read, as no cascade could reach them.
+    fn values_unfollowed(&self, table: &Table, key: &ForeignKey) -> std::collections::HashSet<Key> {
+        let columns = &table.columns_named(&key.referenced);
+        let followed =
+            |seen: &&Seen| seen.descended.iter().any(|effect| effect.rules(table, key)[1] == Rule::Cascade);
         let rows = self.tables.iter().filter(|one| one.table.name == table.name).flat_map(|one| &one.rows);
-        rows.filter_map(|seen| Some(seen.before.as_ref()?.pick(columns))).collect()
+        rows.filter(|seen| !followed(seen))
+            .filter_map(|seen| Some(seen.before.as_ref()?.pick(columns)))
+            .collect()
     }
 
     /// How many more rows the table's noted keys have than before, and how many of those that stayed differ.
@@ -215,7 +220,10 @@ impl Watch {
     pub fn changes(self, undo_cascades: bool) -> Vec<Change> {
         let mut changes = Vec::new();
         for Watched { table, rows, .. } in self.tables {
-            let counts = |seen: &Seen| seen.before != seen.after || (seen.matched && seen.before.is_some());
+            let counts = |seen: &Seen| {
+                seen.before != seen.after
+                    || (seen.before.is_some() && (seen.matched || (undo_cascades && !seen.direct)))
+            };
             let change = |seen: Seen| Change {
                 follows: undo_cascades && !seen.direct,
                 ..Change::new(&table, seen.before, seen.after)

@@ -9,9 +9,9 @@ use crate::{
     Error, ErrorKind,
     branch::{Branch, Wait},
     capture::{self, Hints, LockingRead, Miss, Outcome, Statement},
-    dialect::{Result, Wire, breaks_constraint, database_error, has_code, is_kind, refusal},
+    dialect::{Form, Query, Result, Wire, breaks_constraint, database_error, has_code, is_kind, refusal},
     schema::Site,
-    sql::{Action, Flavor, LockingSelect, Plan, Verb, With, Write},
+    sql::{Action, Flavor, LockingSelect, Plan, Verb},
     undo::{Inverse, Standing},
 };
 
@@ -89,14 +89,17 @@ impl<'a> Attempts<'a> {
             return Err(finding.refusal(None));
         }
         match &self.plan.action {
-            Action::Write { with, writes } => self.write(with, writes).await,
-            Action::LockingRead(selects) => self.read(selects).await,
+            Action::Write { selects, .. } if selects.is_empty() => self.write(self.plan, Vec::new()).await,
+            Action::Write { selects, .. } | Action::LockingRead(selects) => self.read(selects).await,
             _ => unreachable!("only writes and locking reads take locks"),
         }
     }
 
-    async fn write(&mut self, with: &With, writes: &[Write]) -> Result<Next> {
-        let (plan, standing) = (self.plan, self.standing);
+    /// `read` has the locks of the locking reads inside it.
+    async fn write(&mut self, plan: &Plan, read: Vec<LockSet>) -> Result<Next> {
+        let (Action::Write { with, writes, .. }, standing) = (&plan.action, self.standing) else {
+            return Err(refusal("it could not be rewritten to pass over locked rows"));
+        };
         let (mut site, branch) = parts!(self);
         let undoable = branch.xid().is_some();
         let mut statement = Statement { plan, with, writes, undoable, hints: &mut self.hints };
@@ -111,13 +114,23 @@ impl<'a> Attempts<'a> {
                 table.finding("is not among the tables that take part", "add it with `rescind-sql tables`");
             return Err(finding.refusal(Some(&table)));
         }
+        for write in writes
+            .iter()
+            .filter(|write| write.verb == Verb::Update && plan.source.has(write.body, &["default"]))
+        {
+            let Some(table) = write.target().name().and_then(|name| site.catalog.peek(name)) else {
+                continue;
+            };
+            site.harmful_call(&table.default_calls, false)
+                .await?
+                .map_or(Ok(()), |finding| Err(finding.refusal(Some(&table))))?;
+        }
         let mut misses = Vec::new();
         for write in writes.iter().filter(|_| !statement.hints.probed) {
-            misses.extend(
-                Miss::of_write(&mut site, &plan.source, write, writes.len() == 1, Some(&changes)).await?,
-            );
+            misses.extend(Miss::of_write(&mut site, plan, write, Some(&changes)).await?);
         }
-        let outcome = capture::outcome(&mut site, &statement, changes).await?;
+        let mut outcome = capture::outcome(&mut site, &statement, changes).await?;
+        outcome.locks.extend(read);
         match self.reserve_missed(misses, false).await? {
             Next::Done => self.keep(outcome).await,
             next => Ok(next),
@@ -135,7 +148,14 @@ impl<'a> Attempts<'a> {
                 return Ok(Next::Skip);
             }
         }
-        read.answer(&mut site, &self.hints).await?;
+        let rewritten = read.without_skipped(&self.hints);
+        if let Action::Write { .. } = self.plan.action {
+            let rewritten = rewritten.map(|text| Plan::new(self.plan.source.flavor, &text, usize::MAX - 1));
+            return self.write(rewritten.as_ref().unwrap_or(self.plan), claim.locks).await;
+        }
+        let recurs = rewritten.is_none();
+        let text = rewritten.unwrap_or_else(|| self.plan.source.original().into());
+        site.wire.run(Query::new(Form::Answer, text).recurring(recurs)).await?;
         // A row that came to match between the two queries shows in a third.
         if !read.is_settled(&claim) && !claim.covers(&read.claim(&mut site, &self.hints).await?) {
             return Ok(
@@ -146,7 +166,7 @@ impl<'a> Attempts<'a> {
                 },
             );
         }
-        let misses = read.miss(&claim).filter(|_| !self.hints.probed).into_iter().collect();
+        let misses = if self.hints.probed { Vec::new() } else { read.misses(&claim) };
         match self.reserve_missed(misses, false).await? {
             Next::Done => self.keep(Outcome { locks: claim.locks, inverses: Vec::new() }).await,
             next => Ok(next),
@@ -224,6 +244,8 @@ impl<'a> Attempts<'a> {
         let Action::Write { writes, .. } = &self.plan.action else { return Err(error) };
         let violation =
             database_error(&error).map(|error| error.kind()).filter(|_| breaks_constraint(&error));
+        // An unsigned counter runs out as if it had a CHECK.
+        let violation = violation.or(has_code(&error, &["22003"]).then_some(Violation::CheckViolation));
         let Some(violation) =
             violation.filter(|kind| *kind != Violation::NotNullViolation && !self.hints.probed)
         else {
@@ -237,19 +259,26 @@ impl<'a> Attempts<'a> {
         for write in
             writes.iter().filter(|write| write.verb != Verb::Insert || violation != Violation::CheckViolation)
         {
-            misses
-                .extend(Miss::of_write(&mut site, &self.plan.source, write, writes.len() == 1, None).await?);
+            misses.extend(Miss::of_write(&mut site, self.plan, write, None).await?);
         }
-        match self.reserve_missed(misses, violation == Violation::ForeignKeyViolation).await? {
+        match self
+            .reserve_missed(
+                misses,
+                violation == Violation::ForeignKeyViolation
+                    && writes.iter().all(|write| write.verb == Verb::Insert),
+            )
+            .await?
+        {
             Next::Done => Err(error),
             next => Ok(next),
         }
     }
 
     async fn wait(&mut self, locks: Vec<LockSet>) -> Result<()> {
-        let selects = if let Action::LockingRead(selects) = &self.plan.action { &selects[..] } else { &[] };
+        let (selects, reads) =
+            (self.plan.locking_selects(), matches!(self.plan.action, Action::LockingRead(_)));
         let state = &mut self.local.state;
-        let wait = if selects.iter().any(|select| select.skip_locked) {
+        let wait = if reads && selects.iter().any(|select| select.skip_locked) {
             // The next run finds them blocked, and passes over them.
             return Ok(());
         } else if selects.iter().any(|select| select.nowait) {

@@ -169,9 +169,9 @@ async fn reaches(
     // A view has no entries, and may stand for any table.
     let matters = |table: &Table| guarded(table) || (table.opaque.is_some() && table.entries.is_empty());
     let mut neighbours = Vec::new();
-    if let Action::LockingRead(selects) = &plan.action {
-        neighbours.extend(selects.iter().flat_map(|one| &one.tables).filter_map(|item| item.name()).cloned());
-    }
+    neighbours.extend(
+        plan.locking_selects().iter().flat_map(|one| &one.tables).filter_map(|item| item.name()).cloned(),
+    );
     for write in if let Action::Write { writes, .. } = &plan.action { &writes[..] } else { &[] } {
         for target in targets(site, write).await? {
             for (table, effect) in site.reach(target.table, target.effect).await? {

@@ -109,7 +109,8 @@ impl Site<'_> {
             let column = &table.columns[index];
             let mut indexes =
                 table.entries.iter().filter(|entry| !matches!(entry.kind, EntryKind::Unrestorable(_)));
-            if !column.exact_number || !column.not_null || column.generated || table.is_stamped(index) {
+            if !column.exact_number || !column.not_null || column.generated || table.is_stamped(index, UPDATE)
+            {
                 Some("is not a plain NOT NULL integer, or decimal of fixed scale")
             } else if column.entangled || indexes.any(|entry| entry.columns.contains(&index)) {
                 Some("is in a key, or in a constraint with other columns")

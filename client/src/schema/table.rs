@@ -97,6 +97,8 @@ pub(crate) struct Column {
     pub read: String,
     /// Turns an expression into what the column would store.
     pub cast: String,
+    /// Follows it in a comparison, where its index has a collation of its own.
+    pub collate: String,
     pub default: Option<String>,
     pub not_null: bool,
     pub generated: bool,
@@ -315,9 +317,12 @@ impl Table {
         read.map_or(Depends::OnTheRow, |default| default.depends(default.whole()))
     }
 
-    pub fn is_stamped(&self, column: usize) -> bool {
-        let mut stamps = self.triggers.iter().flat_map(|trigger| &trigger.body.stamps);
-        self.columns[column].on_update || stamps.any(|stamp| self.column(stamp) == Some(column))
+    /// Whether the database sets the column by itself on one of these events.
+    pub fn is_stamped(&self, column: usize, events: Events) -> bool {
+        let triggers = self.triggers.iter().filter(|trigger| trigger.events & events != 0);
+        let mut stamps = triggers.flat_map(|trigger| &trigger.body.stamps);
+        (self.columns[column].on_update && events & UPDATE != 0)
+            || stamps.any(|stamp| self.column(stamp) == Some(column))
     }
 
     pub fn add_column(&mut self, column: Column) {

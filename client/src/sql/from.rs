@@ -36,6 +36,8 @@ pub(crate) struct FromItem {
     pub origin: Origin,
     /// What qualifies its columns: the alias, or else its own name.
     pub alias: String,
+    /// With its alias and that one's columns.
+    pub span: Span,
 }
 
 impl FromItem {
@@ -91,7 +93,18 @@ pub(super) fn from_items(source: &Source, list: Span) -> Vec<FromItem> {
         }
         at = source.skip(at, &["*", "with", "ordinality", "as"]);
         let alias = source.name(at).filter(|_| at < list.end && !source.is_any(at, NOT_AN_ALIAS));
-        items.push(FromItem { origin, alias: alias.unwrap_or(own_name) });
+        let end = if alias.is_none() {
+            at
+        } else if source.is(at + 1, "(") {
+            source.next(at + 1)
+        } else {
+            at + 1
+        };
+        items.push(FromItem {
+            origin,
+            alias: alias.unwrap_or(own_name),
+            span: span(start, end.min(list.end)),
+        });
     }
     items
 }

@@ -36,6 +36,8 @@ pub(crate) struct LockingSelect {
     pub pins: Vec<Pin>,
     /// Its result has other rows than those that it locks.
     pub groups: bool,
+    /// It is in brackets, and may read the query around it.
+    pub nested: bool,
     pub shared: bool,
     pub nowait: bool,
     pub skip_locked: bool,
@@ -64,12 +66,19 @@ pub(super) fn find(source: &Source, statement: Span) -> Result<Vec<LockingSelect
                 (select, done) = (Some(at), false);
             } else if opens_clause(source, at) && !std::mem::replace(&mut done, true) {
                 let select = select.ok_or("its locking clause stands apart from its SELECT")?;
-                let end = source.find(span(at, level.end), &["union", "except", "intersect", "into"]);
+                let end = source
+                    .find(span(at, level.end), &["union", "except", "intersect", "into", "on", "returning"]);
                 let visible = with.ctes.iter().take_while(|cte| cte.whole.end <= select);
                 let mut read = read(source, span(select, at), span(at, end));
-                read.with = span(statement.start, visible.clone().last().map_or(0, |cte| cte.whole.end));
+                // An entry that writes must not be run for the keys' sake.
+                let reads = visible
+                    .clone()
+                    .take_while(|cte| !source.has(cte.body, &["insert", "delete", "merge", "set"]));
+                read.with = span(statement.start, reads.last().map_or(0, |cte| cte.whole.end));
                 let is_cte = |item: &FromItem| {
-                    visible.clone().any(|cte| cte.name == item.name().map_or("", |n| &n.table))
+                    item.name().is_some_and(|name| {
+                        name.schema.is_none() && visible.clone().any(|cte| cte.name == name.table)
+                    })
                 };
                 read.tables.retain(|item| !is_cte(item));
                 found.push(read);
@@ -84,7 +93,9 @@ fn read(source: &Source, select: Span, clause: Span) -> LockingSelect {
     let list = span(select.start + 1, source.find(select, &["from", "into"]));
     let rest = span((keyword + 1).min(select.end), select.end);
     let ending = ["group", "having", "window", "order", "limit", "offset", "fetch", "into"];
-    let tail = span(source.find(rest, &ending), source.find(rest, &["into"]));
+    // MySQL lets a column be named `offset`.
+    let ending = ending.into_iter().filter(|word| *word != "offset" || source.flavor != super::Flavor::MySql);
+    let tail = span(source.find(rest, &ending.collect::<Vec<_>>()), source.find(rest, &["into"]));
     let from = span(rest.start, source.find(span(rest.start, tail.start), &["where"]));
     let filter = span((from.end + 1).min(tail.start), tail.start);
     let mut tables = from::from_items(source, from);
@@ -109,6 +120,7 @@ fn read(source: &Source, select: Span, clause: Span) -> LockingSelect {
         groups: aggregated
             || source.is(list.start, "distinct")
             || source.is_any(tail.start, &["group", "having"]),
+        nested: source.is(select.start.wrapping_sub(1), "("),
         shared: !source.has(clause, &["update"]),
         nowait: source.has(clause, &["nowait"]),
         skip_locked: source.has(clause, &["skip"]),

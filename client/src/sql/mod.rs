@@ -38,9 +38,11 @@ pub(crate) enum Action {
     /// SET and its like, which can be replayed after BEGIN.
     Setting,
     LockingRead(Vec<LockingSelect>),
+    /// With the locking reads inside it.
     Write {
         with: With,
         writes: Vec<Write>,
+        selects: Vec<LockingSelect>,
     },
     /// Why, and what to do instead.
     Refused(String),
@@ -75,6 +77,26 @@ const UNSAFE_SETTINGS: &[&str] = &[
 ];
 
 impl Plan {
+    /// The WITH list under which a part of the write can be evaluated, unless that would run other writes again.
+    pub fn safe_with<'a>(&self, write: &'a Write) -> Option<&'a With> {
+        static NONE: With = With { span: Span { start: 0, end: 0 }, recursive: false, ctes: Vec::new() };
+        let Action::Write { with, writes, .. } = &self.action else { return None };
+        if writes.len() == 1 && write.cte.is_none() {
+            return Some(&write.with);
+        }
+        let own = if write.cte.is_some() { &write.with } else { &NONE };
+        let mut names = mentions(&self.source, own.span).chain(mentions(&self.source, write.body));
+        (!names.any(|name| with.ctes.iter().any(|cte| cte.name == name))).then_some(own)
+    }
+
+    pub fn locking_selects(&self) -> &[LockingSelect] {
+        if let Action::LockingRead(selects) | Action::Write { selects, .. } = &self.action {
+            selects
+        } else {
+            &[]
+        }
+    }
+
     pub fn new(flavor: Flavor, text: &str, max_nesting: usize) -> Self {
         let source = match Source::read(flavor, text) {
             Ok(source) => source,
@@ -119,6 +141,11 @@ impl Plan {
             action => action,
         };
 
+        if let Action::Write { writes, .. } = &action
+            && let Some(text) = with_functions_as_subqueries(&source, writes)
+        {
+            return Self::new(flavor, &text, max_nesting + 1);
+        }
         Self { statement: statements.first().copied().unwrap_or_default(), source, action, calls }
     }
 }
@@ -133,8 +160,14 @@ fn classify(source: &Source, statement: Span) -> Action {
     } else if is(&["explain", "describe", "desc"]) {
         let explained =
             source.find(statement, &[write::VERBS, &["select", "with", "create", "execute"]].concat());
-        let runs = source.has(span(first, explained), &["analyze", "analyse"]) && explained < statement.end;
-        if runs && !matches!(classify(source, span(explained, statement.end)), Action::Read) {
+        let runs = source.has(span(first, explained), &["analyze", "analyse"]);
+        let in_brackets =
+            source.top(statement).last().filter(|at| explained == statement.end && source.is(*at, "("));
+        let explained = in_brackets.unwrap_or(explained);
+        if runs
+            && explained < statement.end
+            && !matches!(classify(source, span(explained, statement.end)), Action::Read)
+        {
             return Action::Refused(format!("EXPLAIN ANALYZE runs its statement; {USE_UNPROTECTED}"));
         }
         Action::Read
@@ -156,7 +189,7 @@ fn classify(source: &Source, statement: Span) -> Action {
             None if on(Flavor::MySql) => Action::Read,
             None => Action::Setting,
         }
-    } else if is(&["pragma"]) && source.has(statement, &["="]) {
+    } else if is(&["pragma"]) && sets_pragma(source, statement) {
         Action::Refused(format!(
             "a PRAGMA that sets a value belongs in the connect options; or {USE_UNPROTECTED}"
         ))
@@ -181,6 +214,26 @@ fn classify(source: &Source, statement: Span) -> Action {
     }
 }
 
+fn sets_pragma(source: &Source, statement: Span) -> bool {
+    let argument = source.find(statement, &["=", "("]);
+    let name = source.token(argument - 1).to_ascii_lowercase();
+    argument < statement.end && !["info", "_list", "_check"].iter().any(|ending| name.ends_with(ending))
+}
+
+/// PostgreSQL's RETURNING is evaluated over whole rows, which a function in FROM has only as a subquery.
+fn with_functions_as_subqueries(source: &Source, writes: &[Write]) -> Option<String> {
+    let returning =
+        writes.iter().filter(|write| write.returning.is_some() && source.flavor == Flavor::Postgres);
+    let (mut sql, mut written) = (Splice::new(source), 0);
+    for item in returning.flat_map(|write| &write.tables).filter(|item| item.origin == Origin::Function) {
+        let lateral = if source.is(item.span.start - 1, "lateral") { "" } else { "LATERAL" };
+        sql.piece(span(std::mem::replace(&mut written, item.span.end), item.span.start)).text(lateral);
+        sql.text(" (SELECT * FROM").piece(item.span).text(") AS ").text(&source.flavor.quote(&item.alias));
+    }
+    sql.piece(span(written, source.whole().end));
+    sql.finish().filter(|_| written > 0)
+}
+
 fn query_or_write(source: &Source, statement: Span) -> Result<Action, String> {
     let statement = source.unwrapped(statement);
     let with = from::with(source, statement)?;
@@ -198,9 +251,9 @@ fn query_or_write(source: &Source, statement: Span) -> Result<Action, String> {
     if statement.all().any(selects_into) {
         return Err(format!("SELECT INTO makes a table or a file; {USE_UNPROTECTED}"));
     }
-    if !writes.is_empty() {
-        return Ok(Action::Write { with, writes });
-    }
     let selects = locking::find(source, statement)?;
+    if !writes.is_empty() {
+        return Ok(Action::Write { with, writes, selects });
+    }
     Ok(if selects.is_empty() { Action::Read } else { Action::LockingRead(selects) })
 }

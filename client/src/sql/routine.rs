@@ -110,16 +110,29 @@ pub(crate) fn calls(source: &Source, within: Span) -> Vec<Call> {
     calls
 }
 
+/// NEW, and the variables that it is copied to.
+fn row_names(source: &Source, text: Span) -> Vec<String> {
+    let copies = text.all().filter(|at| {
+        source.is_any(at + 1, &[":=", "="]) && source.is(at + 2, "new") && source.is(at + 3, ";")
+    });
+    copies.filter_map(|at| source.name(at)).chain(["new".into()]).collect()
+}
+
 impl Body {
     pub fn harmful(harm: &'static str) -> Self {
         Self { harm: Some(harm), ..Self::default() }
     }
 
-    /// `before_row` is for a trigger that drops the row by returning NULL.
+    /// `before_row` is for a trigger that may drop the row, or return another.
     pub fn read(flavor: Flavor, text: &str, before_row: bool) -> Self {
         let Ok(source) = Source::read(flavor, text) else { return Self::harmful("can't be read") };
         let mut body = Self::within(&source, source.whole());
-        let drops_row = |at| source.is(at, "return") && source.is(at + 1, "null");
+        let names = row_names(&source, source.whole());
+        let drops_row = |at| {
+            let returned = source.skip(at + 1, &["("]);
+            let is_row = source.name(returned).is_some_and(|name| names.contains(&name));
+            source.is(at, "return") && !is_row && !source.is_any(returned, &["old", "coalesce", "case"])
+        };
         body.rejects |= before_row && source.whole().all().any(drops_row);
         body
     }
@@ -127,6 +140,8 @@ impl Body {
     pub fn within(source: &Source, text: Span) -> Self {
         let mut body = Self { calls: calls(source, text), ..Self::default() };
         let (mut in_set, mut in_into) = (false, false);
+        let names = row_names(source, text);
+        let is_row = |at: usize| source.name(at).is_some_and(|name| names.contains(&name.to_lowercase()));
         for at in text.all() {
             let before = at.wrapping_sub(1);
             let innocent = source.is_any(before, &["for", "key"]) || source.is(at + 1, "(");
@@ -138,7 +153,7 @@ impl Body {
                     && !source.is_any(at + 1, &["notice", "debug", "log", "info", "warning"]));
             in_set = source.is(at, "set") || (in_set && !source.is(at, ";"));
             in_into = source.is(at, "into") || (in_into && !source.is_any(at, &[";", "from"]));
-            if !source.is(at, "new") {
+            if !is_row(at) {
                 continue;
             }
             let opens = source.is_any(before, &[";", "begin", "then", "else", "loop", "set"])
@@ -147,6 +162,7 @@ impl Body {
             if in_into || (opens && source.is_any(end, &["=", ":=", "["])) {
                 match path.get(1) {
                     Some(column) => body.stamps.push(column.clone()),
+                    None if is_row(end + 1) && source.is(end + 2, ";") => {}
                     None => body.harm = Some("replaces its whole row"),
                 }
             }

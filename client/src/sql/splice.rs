@@ -13,11 +13,23 @@ pub(crate) struct Splice<'a> {
     /// How many positional placeholders have been written.
     used: usize,
     in_order: bool,
+    locks_subqueries: bool,
 }
 
 impl<'a> Splice<'a> {
     pub fn new(source: &'a Source) -> Self {
-        Self { source, sql: String::with_capacity(source.original().len() + 256), used: 0, in_order: true }
+        Self {
+            source,
+            sql: String::with_capacity(source.original().len() + 256),
+            used: 0,
+            in_order: true,
+            locks_subqueries: false,
+        }
+    }
+
+    /// Has each of MySQL's subqueries lock what it reads.
+    pub fn locking_subqueries(self, locks_subqueries: bool) -> Self {
+        Self { locks_subqueries, ..self }
     }
 
     pub fn text(&mut self, text: &str) -> &mut Self {
@@ -36,6 +48,25 @@ impl<'a> Splice<'a> {
         } else if last > first {
             self.in_order &= self.used == first;
             self.used = last;
+        }
+        if self.locks_subqueries {
+            let source = self.source;
+            let opens = piece
+                .all()
+                .filter(|at| source.is(*at, "(") && source.is(at + 1, "select"))
+                .map(|at| source.inside(at));
+            let mut ends: Vec<_> = opens
+                .filter(|query| source.find(*query, &["for", "lock"]) == query.end)
+                .map(|query| query.end)
+                .collect();
+            ends.sort_unstable();
+            for end in ends {
+                let _ = write!(
+                    self.sql,
+                    " {} LOCK IN SHARE MODE",
+                    source.text(span(std::mem::replace(&mut start, end), end))
+                );
+            }
         }
         let _ = write!(self.sql, " {} ", self.source.text(span(start, piece.end)));
         self

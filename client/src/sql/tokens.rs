@@ -100,12 +100,17 @@ impl Source {
         let tokens = Vec::new();
         let positional = Vec::new();
         let mut source = Self { flavor, text: text.into(), tokens, positional, nesting: 0, versioned: false };
-        source.scan(text)?;
+        if let Err(why) = source.scan(text) {
+            // sqlparser rejects an escape for a byte that is no character by itself.
+            let masked = ["\\2", "\\3", "\\x"]
+                .iter()
+                .fold(text.to_owned(), |text, escape| text.replace(escape, "\\_"));
+            source.scan(&masked).map_err(|_| why)?;
+        }
         if flavor == Flavor::MySql && source.hides_code(text) {
             // Read it as a server that runs the comments would. The offsets stay the same.
             source.versioned = true;
-            source.tokens.clear();
-            source.positional.clear();
+
             let opened = text.replace("/*M!", "    ").replace("/*!", "   ");
             source.scan(&opened)?;
         }
@@ -113,6 +118,8 @@ impl Source {
     }
 
     fn scan(&mut self, text: &str) -> Result<(), String> {
+        self.tokens.clear();
+        self.positional.clear();
         // sqlparser would expand these comments, with wrong places.
         let masked = text.replace("/*!", "/* ");
         let lexemes = Tokenizer::new(self.flavor.grammar(), &masked).tokenize_with_location();
@@ -138,6 +145,10 @@ impl Source {
                     Kind::Other
                 }
                 _ if text[from..to].ends_with(['\'', '"', '$']) => Kind::Text,
+                // sqlparser takes such a comment for part of the operator.
+                _ if text[from..to].contains("/*") || text[from..to].contains("--") => {
+                    return Err("a comment follows an operator with no space between".into());
+                }
                 _ => Kind::Other,
             };
             if matches!(kind, Kind::Placeholder) && &text[from..to] == "?" {

@@ -114,6 +114,14 @@ impl Write {
         &self.tables[0]
     }
 
+    /// The tables that it may change: the first, or in MySQL's forms with several, any that is no WITH entry.
+    pub fn changeable(&self) -> impl Iterator<Item = &FromItem> {
+        let several = self.joined.is_empty() && self.tables.len() > 1;
+        let is_entry = |name: &Name| self.with.ctes.iter().any(|cte| cte.name == name.table);
+        let named = self.tables.iter().take(if several { usize::MAX } else { 1 });
+        named.filter(move |item| item.name().is_some_and(|name| !several || !is_entry(name)))
+    }
+
     pub fn is_upsert(&self) -> bool {
         self.verb == Verb::Insert && !self.assignments.is_empty()
     }
@@ -176,7 +184,7 @@ impl Write {
             alias = source.name(at + 1).unwrap_or(alias);
             at += 2;
         }
-        self.tables.push(FromItem { origin: Origin::Table(name), alias });
+        self.tables.push(FromItem { origin: Origin::Table(name), alias, span: span(rest.start, at) });
         self.column_list = span(at, at);
         if source.is(at, "(") && !source.starts_query(at) {
             let listed = source.split(source.inside(at), ",");

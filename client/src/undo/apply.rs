@@ -1,10 +1,12 @@
 //! Renders an inverse as SQL for some of its rows.
 
+use std::collections::HashMap;
+
 use super::{Inverse, InverseRow, Treatment, Verb, columns::Fit, difference};
 use crate::{
     capture::{Lookup, chunks},
-    dialect::{Dialect, Query, Value},
-    schema::Table,
+    dialect::{Dialect, Query, Result, Value},
+    schema::{Site, Table},
     sql::Flavor,
 };
 
@@ -31,6 +33,35 @@ impl Applier<'_> {
             _ => (OTHERS_AT_ONCE, fields.len()),
         };
         chunks(rows, most, |row| (params, self.inverse.rows[*row].size()))
+    }
+
+    /// Those of the rows that don't have their old values, though their statement has run.
+    pub async fn unrestored(&self, site: &mut Site<'_>, rows: &[usize]) -> Result<Vec<usize>> {
+        let Fit { key, fields, .. } = self.fit;
+        let old_key = |row: &usize| {
+            let row = &self.inverse.rows[*row];
+            let part = |(column, now): (&usize, &Value)| {
+                fields
+                    .iter()
+                    .position(|field| field == column)
+                    .map_or(now, |place| &row.restore[place])
+                    .clone()
+            };
+            key.iter().zip(&row.key).map(part).collect::<Vec<_>>()
+        };
+        let keys: Vec<_> = rows.iter().map(old_key).collect();
+        let found = Lookup::by(self.table, key).read(site, &keys).await?;
+        let found: HashMap<_, _> = found.iter().map(|row| (row.pick(key), row)).collect();
+        let restored = |row: usize, key: &Vec<Value>| {
+            let compared = (0..fields.len())
+                .filter(|place| self.inverse.fields[*place].treatment == Treatment::Compared);
+            found.get(key).is_some_and(|now| {
+                compared
+                    .into_iter()
+                    .all(|place| now.values[fields[place]] == self.inverse.rows[row].restore[place])
+            })
+        };
+        Ok(rows.iter().zip(&keys).filter(|(row, key)| !restored(**row, key)).map(|(row, _)| *row).collect())
     }
 
     pub fn statement(&self, verb: Verb, rows: &[usize]) -> Query {

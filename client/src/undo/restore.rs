@@ -137,6 +137,11 @@ impl Restorer<'_, '_> {
             for run in applier.runs(verb, &rows) {
                 self.apply(index, &applier, verb, run).await?;
             }
+            if verb != Verb::Delete && !table.triggers.is_empty() {
+                for row in applier.unrestored(self.site, &rows).await? {
+                    self.block(&table.label, (index, row), "was kept from its old values by a trigger")?;
+                }
+            }
         }
         Ok(())
     }

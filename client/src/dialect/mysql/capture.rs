@@ -21,10 +21,11 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
     for Target { table, effect, item } in &mut targets {
         site.admit(table, effect.events, statement.undoable).await?;
         // An ORM sets the key to the value that it already has. If not, the row will be found missing.
-        let of_one_row =
-            Prediction::of_pins(&write.pins, &item.alias, table).is_some_and(|named| named.rows.len() == 1);
+        let of_one_row = Prediction::of_pins(&write.pins, &item.alias, table)
+            .is_some_and(|named| named.count() == Some(1));
         if doubts == 0
             && of_one_row
+            && !effect.cascades(table)
             && write.assignments.iter().all(|one| source.depends(one.value) == Depends::Nothing)
         {
             effect.columns.retain(|column| !table.key_columns().contains(column));
@@ -126,7 +127,8 @@ async fn lock_victims(
             key.collect::<Vec<_>>().join(", ")
         }
     };
-    let mut sql = Splice::new(source);
+    // A write reads other tables as they are, not as the snapshot has them.
+    let mut sql = Splice::new(source).locking_subqueries(!write.with.recursive);
     sql.piece(write.with.span).text("SELECT ").text(&targets.iter().map(list).collect::<Vec<_>>().join(", "));
     sql.text(" FROM").piece(write.table_list).text("WHERE").spend_until(write.filter.start);
     if !write.filter.is_empty() {

@@ -210,6 +210,13 @@ async fn add_indexes(wire: &mut dyn Wire, place: &Place, table: &mut Table, type
                 },
             });
         }
+        if rows.iter().any(|row| row[3].text().contains(" array)")) {
+            table.opaque = Some(table.finding(
+                "has a unique multi-valued index, whose entries can't be locked",
+                "keep the values in a table",
+            ));
+            continue;
+        }
         let whole_columns = rows.iter().all(|row| !row[1].is_null());
         let plain = whole_columns && rows.iter().all(|row| row[2].is_null());
         let entry = table.add_entry(Entry::new(

@@ -217,8 +217,15 @@ impl Insert<'_> {
             // The affected count does not tell an insert from an update that changes nothing.
             let set = first.columns.first().map_or("", |one| &one.column);
             let own = format!("{}.{}", MySql.quote(&self.table.name.table), MySql.quote(set));
-            sql.piece(span(std::mem::replace(&mut written, first.whole.start), first.whole.start));
-            sql.text(&format!("{own} = IF((@rescind_met := @rescind_met + 1) > 0, {own}, {own}),"));
+            let counted = "IF((@rescind_met := @rescind_met + 1) > 0,";
+            // The query may read the same table, which makes the column's name ambiguous.
+            if matches!(self.write.rows, Rows::Query(_)) && !self.source.is(first.value.start, "default") {
+                sql.piece(span(std::mem::replace(&mut written, first.value.end), first.value.start));
+                sql.text(counted).piece(first.value).text(", NULL)");
+            } else {
+                sql.piece(span(std::mem::replace(&mut written, first.whole.start), first.whole.start));
+                sql.text(&format!("{own} = {counted} {own}, {own}),"));
+            }
             site.wire.script("SET @rescind_met = 0").await?;
         }
         sql.piece(span(written, all.end));

@@ -10,7 +10,7 @@ use crate::{
     capture::{Change, Effect, Hints, Lookup, Statement, Watch},
     dialect::{Dialect, Form, Query, Result, Value, refusal},
     schema::{Site, Table, UPDATE},
-    sql::{Flavor, Span, Splice, Verb, Write, mentions, span},
+    sql::{Flavor, Splice, Verb, Write},
     undo::Log,
 };
 
@@ -36,7 +36,9 @@ pub(super) async fn capture(
     let mut watch = Watch::default();
     let mut watching = !statement.hints.victims.is_empty();
     for (write, table) in statement.writes.iter().zip(&tables) {
-        if let Some(sql) = victims_query(statement, write, table) {
+        if let Some(sql) =
+            (!table.children.is_empty()).then(|| victims_query(statement, write, table)).flatten()
+        {
             let rows = site.images(table, Query::new(Form::Borrowed, sql)).await?;
             rows.iter().for_each(|row| watch.before(table, row.clone(), false));
             watch.descend(site, table, &Effect::deletion(), &rows).await?;
@@ -80,24 +82,14 @@ pub(super) async fn capture(
 
 /// Locks the rows of a DELETE that cascades, where they don't depend on chance or on another write.
 fn victims_query(statement: &Statement<'_>, write: &Write, table: &Table) -> Option<String> {
-    let (source, alone) = (&statement.plan.source, statement.writes.len() == 1 && write.cte.is_none());
-    let is_entry = |name: String| !alone && statement.with.ctes.iter().any(|cte| cte.name == name);
-    let reads_entries = mentions(
-        source,
-        if write.cte.is_some() { span(write.with.span.start, write.body.end) } else { write.body },
-    )
-    .any(is_entry);
+    let (source, with) = (&statement.plan.source, statement.plan.safe_with(write)?);
     let deletes =
         write.verb == Verb::Delete || (write.verb == Verb::Merge && source.has(write.body, &["delete"]));
-    if !deletes
-        || !Effect::deletion().cascades(table)
-        || reads_entries
-        || source.is_random(statement.plan.statement)
-    {
+    if !deletes || !Effect::deletion().cascades(table) || source.is_random(statement.plan.statement) {
         return None;
     }
     let (mut sql, alias) = (Splice::new(source), Flavor::Postgres.quote(&write.target().alias));
-    sql.piece(if alone || write.cte.is_some() { write.with.span } else { Span::default() });
+    sql.piece(with.span);
     sql.text("SELECT ").text(&super::Postgres.image(table, &alias)).text(" FROM").piece(write.table_list);
     let join = if write.verb == Verb::Merge { "JOIN" } else { "," };
     sql.text(if write.joined.is_empty() { "" } else { join }).piece(write.joined);

@@ -112,7 +112,13 @@ fn triggers(index: usize, table: &Table, effect: &Effect) -> Vec<(&'static str, 
         format!("INSERT INTO rescind_seen ({}) VALUES ({index}, 0{new_key});", log_columns(key().len()));
     // REPLACE deletes the rows in its way without firing a trigger.
     let met: String = table.conflicts.iter().map(|condition| log_rows(condition)).collect();
-    let moves = if effect.may_orphan(table) { format!("{met}{new}") } else { String::new() };
+    // A generated column of NEW is worked out only from the columns that the trigger names.
+    let named: Vec<_> = table.columns.iter().map(|column| format!("NEW.{}", column.sql)).collect();
+    let moves = if effect.may_orphan(table) {
+        format!("SELECT {} WHERE 0; {met}{new}", named.join(", "))
+    } else {
+        String::new()
+    };
     let all = [
         (INSERT, "BEFORE INSERT", met),
         (INSERT, "AFTER INSERT", new),

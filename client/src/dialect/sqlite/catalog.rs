@@ -46,8 +46,14 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
         () => None,
     };
     table.note_checks_in(&sql);
-    let keys: Vec<Vec<_>> =
+    let mut keys: Vec<Vec<_>> =
         uniques.iter().map(|unique| unique.iter().map(|part| part.0.clone()).collect()).collect();
+    keys.extend(
+        ["rowid", "_rowid_", "oid"]
+            .into_iter()
+            .filter(|name| table.column(name).is_none())
+            .map(|name| vec![name.into()]),
+    );
     let triggers = objects.iter().filter(|object| object[0].text() == "trigger");
     table.triggers =
         triggers.map(|object| trigger(&object[1].text(), &object[2].text(), &table.label, &keys)).collect();
@@ -140,7 +146,12 @@ fn add_index(table: &mut Table, parts: &[Vec<Value>], sql: &str, partial: bool) 
     let source = Source::read(Sqlite, sql).ok()?;
     let open = source.find(source.whole(), &["("]);
     let written = source.split(source.inside(open), ",");
-    let predicate = partial.then(|| source.text(span(source.next(open) + 1, source.whole().end)));
+    // It is evaluated where the table has another name.
+    let qualifies = |at: usize| source.is(at, ".") || source.is(at + 1, ".");
+    let words =
+        (source.next(open) + 1..source.whole().end).filter(|at| !qualifies(*at)).map(|at| source.token(at));
+    let predicate = words.collect::<Vec<_>>().join(" ");
+    let predicate = partial.then_some(predicate.as_str());
     let term = |(place, part): (usize, &Vec<Value>)| match written.get(place).filter(|_| part[0].is_null()) {
         Some(term) => format!("({})", source.text(span(term.start, source.find(*term, &["asc", "desc"])))),
         None => Sqlite.quote(&part[0].text()),
@@ -152,7 +163,14 @@ fn add_index(table: &mut Table, parts: &[Vec<Value>], sql: &str, partial: bool) 
 
     let new_row = columns
         .iter()
-        .map(|column| format!("NEW.{0} AS {0}", table.columns[*column].sql))
+        .map(|column| {
+            // REPLACE puts the default in place of a NULL.
+            let Column { sql, default, not_null, .. } = &table.columns[*column];
+            format!(
+                "ifnull(NEW.{sql}, {}) AS {sql}",
+                default.as_deref().filter(|_| *not_null).unwrap_or("NULL")
+            )
+        })
         .collect::<Vec<_>>()
         .join(", ");
     let meets = |(term, part): (&String, &Vec<Value>)| {
@@ -176,6 +194,12 @@ fn add_index(table: &mut Table, parts: &[Vec<Value>], sql: &str, partial: bool) 
     );
     let entry = table.add_entry(entry.only_where(predicate));
     table.offer_key(entry);
+    for part in parts.iter().filter(|_| plain) {
+        let column = table.column(&part[0].text()).map(|column| &mut table.columns[column]);
+        if let Some(column) = column.filter(|column| column.collate.is_empty()) {
+            column.collate = format!(" COLLATE {}", Sqlite.quote(&part[1].text()));
+        }
+    }
     plain.then(|| parts.iter().map(|part| (part[0].text(), part[1].text())).collect())
 }
 
