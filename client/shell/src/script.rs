@@ -2,7 +2,7 @@
 
 use sqlparser::{
     dialect::{MySqlDialect, PostgreSqlDialect, SQLiteDialect},
-    tokenizer::{Location, Token, Tokenizer},
+    tokenizer::{Location, Token, Tokenizer, Whitespace},
 };
 
 use crate::options::Dialect;
@@ -21,6 +21,13 @@ pub fn split(text: &str, dialect: Dialect) -> (Vec<&str>, &str) {
         .with_unescape(false)
         .tokenize_with_location_into_buf(&mut tokens)
         .is_ok();
+
+    // SQLite lets the end of the text close a comment, but more text is to come.
+    let in_comment = matches!(
+        tokens.last().map(|last| &last.token),
+        Some(Token::Whitespace(Whitespace::MultiLineComment(_)))
+    );
+    let closed = closed && (!in_comment || text.ends_with("*/"));
 
     let mut places = text.char_indices().scan(Location::new(1, 1), |next, (offset, c)| {
         let place = *next;
@@ -59,6 +66,9 @@ mod tests {
         );
         assert_eq!(split("select 'a\\';', `;`; sel", Dialect::Mysql), (vec!["select 'a\\';', `;`"], " sel"));
         assert_eq!(split("select 'a\\'; select ';", Dialect::Sqlite), (vec!["select 'a\\'"], " select ';"));
-        assert_eq!(split("/* ;\n", Dialect::Sqlite), (vec![], "/* ;\n"));
+        for dialect in [Dialect::Postgres, Dialect::Mysql, Dialect::Sqlite] {
+            assert_eq!(split("/* ;\n", dialect), (vec![], "/* ;\n"));
+            assert_eq!(split("/* ;\n*/", dialect), (vec![], ""));
+        }
     }
 }
