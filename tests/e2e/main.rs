@@ -3,23 +3,23 @@
 //! Those that need a database server are ignored by plain `cargo test`, and run by `tests/run`.
 
 mod admin;
+mod bystanders;
 mod cancellation;
 mod cases;
+mod declarations;
 mod endings;
 mod failover;
 mod habits;
-mod service;
 mod harness;
-mod declarations;
 mod identity;
 mod migrations;
 mod node;
 mod rights;
 mod round_trips;
+mod service;
+mod services;
+mod sessions;
 mod shell;
 mod shop;
 mod size;
 mod stage;
-mod bystanders;
-mod services;
-mod sessions;
