@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     dialect::{Result, Value},
-    schema::{DELETE, Entry, EntryKind, INSERT, Site, Table, UPDATE},
+    schema::{DELETE, Entry, EntryKind, INSERT, Rule, Site, Table, UPDATE},
     sql::{CounterUse, Direction, Flavor, counter_use},
     undo::{self, Field, Inverse, InverseRow, Treatment, Verb},
 };
@@ -52,9 +52,9 @@ pub(crate) async fn outcome(
         refuse_orphans(site, &changes).await?;
         let waves = plan(&mut changes, site.dialect().flavor())?;
         let followers = moved.chunk_by(|a, b| a.table.name == b.table.name).map(followers);
-        inverses = followers
-            .chain(waves.iter().flat_map(|wave| render(&changes, wave, counters.as_ref(), shares)))
-            .collect();
+        let (first, last): (Vec<_>, Vec<_>) = followers.map(<(_, _)>::from).unzip();
+        let own = waves.iter().flat_map(|wave| render(&changes, wave, counters.as_ref(), shares));
+        inverses = first.into_iter().flatten().chain(own).chain(last.into_iter().flatten()).collect();
     }
     for change in changes.iter().chain(&moved) {
         let event = match (&change.before, &change.after, change.follows) {
@@ -153,8 +153,8 @@ fn plan(changes: &mut Vec<Change>, flavor: Flavor) -> Result<Vec<order::Wave>> {
     let alike = |index: &usize| {
         changes[*index].table.name == first.table.name && verb(&changes[*index]) == verb(first)
     };
-    let width =
-        first.table.columns.len() * (first.table.key_columns().len() + 1) + first.table.key_columns().len();
+    let (columns, key) = (first.table.columns.len(), first.table.key_columns().len());
+    let width = if verb(first) == Verb::Update { columns * (key + 1) + key } else { columns };
     if tangle.iter().all(alike) && tangle.len() * width <= MAX_TANGLED_PARAMS {
         return Ok(waves);
     }
@@ -165,14 +165,32 @@ fn plan(changes: &mut Vec<Change>, flavor: Flavor) -> Result<Vec<order::Wave>> {
         .refusal(Some(&first.table)))
 }
 
-/// An update of no columns names the children that the undo may cascade to.
-fn followers(moved: &[Change]) -> Inverse {
+/// For the children that the undo's own cascade moves back: an inverse that only compares them, before it, and
+/// one after it for those that spelt their parent's value in their own way, as 1.00 for 1.0.
+fn followers(moved: &[Change]) -> [Option<Inverse>; 2] {
     let table = &*moved[0].table;
-    let row = |row: &Row| InverseRow { key: row.key(table), restore: Vec::new(), expect: Vec::new() };
-    Inverse {
-        rows: moved.iter().flat_map(|change| &change.after).map(row).collect(),
-        ..Inverse::empty(Verb::Update, table)
-    }
+    let cascading = table.parents.iter().filter(|key| key.on_update == Rule::Cascade);
+    let mut columns: Vec<_> = cascading.flat_map(|key| table.columns_named(&key.columns)).collect();
+    columns.sort_unstable();
+    columns.dedup();
+    let inverse = |treatment, version: fn(&Change) -> &Option<Row>| {
+        let row = |row: &Row| InverseRow {
+            key: row.key(table),
+            restore: row.pick(&columns),
+            expect: row.pick(&columns),
+        };
+        let fields = columns.iter().map(|column| Field::of(&table.columns[*column], treatment)).collect();
+        Inverse {
+            fields,
+            rows: moved.iter().flat_map(version).map(row).collect(),
+            ..Inverse::empty(Verb::Update, table)
+        }
+    };
+    let spellings = columns.iter().any(|column| !table.columns[*column].exact_number);
+    [
+        Some(inverse(Treatment::Followed, |change| &change.after)),
+        spellings.then(|| inverse(Treatment::Stamped, |change| &change.before)),
+    ]
 }
 
 fn verb(change: &Change) -> Verb {

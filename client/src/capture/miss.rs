@@ -17,8 +17,8 @@ pub(crate) struct Miss<'a> {
     with: Option<&'a With>,
     table: Arc<Table>,
     named: Vec<Prediction>,
-    /// The key entries of the rows that it did find.
-    matched: HashSet<u64>,
+    /// The unique entries of the rows that it found or made, which it locks anyway.
+    own: HashSet<(usize, u64)>,
     rows: Vec<Row>,
     /// It skipped inserts, or failed on one. Running it again would use up generated keys.
     inserts: bool,
@@ -42,9 +42,11 @@ impl<'a> Miss<'a> {
             let Some(name) = item.name() else { continue };
             let table = site.cached(name).await?;
             let own = changes.unwrap_or_default().iter().filter(|change| change.table.name == table.name);
-            let rows =
-                own.filter_map(|change| if inserts { change.after.as_ref() } else { change.before.as_ref() });
+            let rows = own
+                .clone()
+                .filter_map(|change| if inserts { change.after.as_ref() } else { change.before.as_ref() });
             let matched: HashSet<_> = rows.filter_map(|row| row.entries[table.key?]).collect();
+            let versions = own.flat_map(|change| change.before.iter().chain(&change.after));
             let mut named = Vec::new();
             if inserts {
                 let indexed =
@@ -57,16 +59,19 @@ impl<'a> Miss<'a> {
                 named.extend(unmatched(&write.pins, item, &table, &matched));
                 named.extend(failed.then(|| Prediction::of_matches(source, write, &table)).flatten());
             }
-            misses.extend((!named.is_empty()).then_some(Self {
-                source,
-                with,
-                table,
-                named,
-                matched,
-                rows: Vec::new(),
-                inserts,
-                failed,
-            }));
+            if !named.is_empty() {
+                let own = versions.flat_map(|row| row.unique_entries(&table)).collect();
+                misses.push(Self {
+                    source,
+                    with,
+                    table: table.clone(),
+                    named,
+                    own,
+                    rows: Vec::new(),
+                    inserts,
+                    failed,
+                });
+            }
         }
         Ok(misses)
     }
@@ -84,7 +89,7 @@ impl<'a> Miss<'a> {
             with: None,
             table: table.clone(),
             named,
-            matched,
+            own: matched.into_iter().filter_map(|hash| Some((table.key?, hash))).collect(),
             rows: Vec::new(),
             inserts: false,
             failed: false,
@@ -97,9 +102,7 @@ impl<'a> Miss<'a> {
             let rows = named.evaluate(site, self.source, self.with.unwrap_or(&none), table, "").await?;
             self.rows.extend(rows.unwrap_or_default());
         }
-        self.rows.retain(|row| {
-            !table.key.and_then(|key| row.entries[key]).is_some_and(|key| self.matched.contains(&key))
-        });
+        self.rows.retain(|row| !row.unique_entries(table).any(|entry| self.own.contains(&entry)));
         let mut locks = Locks::new(site.dialect());
         for row in &self.rows {
             locks.row(table, row, LockMode::Exclusive);
@@ -128,11 +131,9 @@ impl<'a> Miss<'a> {
         if !self.inserts {
             return Ok(!self.failed && existing.is_empty());
         }
-        let uniques = || (0..self.table.entries.len()).filter(|index| self.table.entries[*index].is_unique());
-        let entries =
-            |row: &Row| uniques().filter_map(|index| Some((index, row.entries[index]?))).collect::<Vec<_>>();
-        let taken: HashSet<_> = existing.iter().flat_map(entries).collect();
-        let mut met = self.rows.iter().map(|row| entries(row).iter().any(|entry| taken.contains(entry)));
+        let taken: HashSet<_> = existing.iter().flat_map(|row| row.unique_entries(&self.table)).collect();
+        let mut met =
+            self.rows.iter().map(|row| row.unique_entries(&self.table).any(|entry| taken.contains(&entry)));
         Ok(if self.failed { met.any(|met| met) } else { met.all(|met| met) })
     }
 

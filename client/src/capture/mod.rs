@@ -58,6 +58,12 @@ impl Row {
         self.pick(table.key_columns())
     }
 
+    /// Those that it has, each with its index among the table's entries.
+    pub fn unique_entries(&self, table: &Table) -> impl Iterator<Item = (usize, u64)> {
+        let unique = self.entries.iter().enumerate().filter(|(index, _)| table.entries[*index].is_unique());
+        unique.filter_map(|(index, hash)| Some((index, (*hash)?)))
+    }
+
     fn size(&self) -> usize {
         self.values.iter().map(Value::size).sum()
     }

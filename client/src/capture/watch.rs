@@ -34,6 +34,16 @@ struct Seen {
     descended: Vec<Effect>,
 }
 
+impl Seen {
+    /// A cascade of NULL leaves nothing to follow back.
+    fn lost_parent(&self) -> bool {
+        let versions = self.before.iter().zip(&self.after);
+        versions
+            .flat_map(|(before, after)| before.values.iter().zip(&after.values))
+            .any(|(was, is)| is.is_null() && !was.is_null())
+    }
+}
+
 impl Watch {
     fn seen(&mut self, table: &Arc<Table>, key: Key) -> &mut Seen {
         let known = self.tables.iter().position(|watched| watched.table.name == table.name);
@@ -152,10 +162,8 @@ impl Watch {
 
     /// Finds the children whose own keys ON UPDATE CASCADE changed, by their parents' new values.
     pub async fn chase(&mut self, site: &mut Site<'_>) -> Result<()> {
-        let versions = |watched: &Watched| {
-            let moved = watched.rows.iter().filter(|seen| seen.before != seen.after);
-            moved.filter_map(|seen| seen.after.clone()).collect::<Vec<_>>()
-        };
+        let versions =
+            |watched: &Watched| watched.rows.iter().filter_map(|seen| seen.after.clone()).collect::<Vec<_>>();
         let cascades = |watched: &&Watched| {
             watched.rows.iter().flat_map(|seen| &seen.descended).any(|e| !e.columns.is_empty())
         };
@@ -225,7 +233,7 @@ impl Watch {
                     || (seen.before.is_some() && (seen.matched || (undo_cascades && !seen.direct)))
             };
             let change = |seen: Seen| Change {
-                follows: undo_cascades && !seen.direct,
+                follows: undo_cascades && !seen.direct && !seen.lost_parent(),
                 ..Change::new(&table, seen.before, seen.after)
             };
             let mut own: Vec<_> = rows.into_iter().filter(counts).map(change).collect();

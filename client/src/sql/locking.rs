@@ -65,7 +65,8 @@ pub(super) fn find(source: &Source, statement: Span) -> Result<Vec<LockingSelect
             if source.is(at, "select") {
                 (select, done) = (Some(at), false);
             } else if opens_clause(source, at) && !std::mem::replace(&mut done, true) {
-                let select = select.ok_or("its locking clause stands apart from its SELECT")?;
+                let select = select
+                    .ok_or("its locking clause stands apart from its SELECT; put it inside the brackets")?;
                 let end = source
                     .find(span(at, level.end), &["union", "except", "intersect", "into", "on", "returning"]);
                 let visible = with.ctes.iter().take_while(|cte| cte.whole.end <= select);

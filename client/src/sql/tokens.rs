@@ -105,6 +105,9 @@ impl Source {
             let masked = ["\\2", "\\3", "\\x"]
                 .iter()
                 .fold(text.to_owned(), |text, escape| text.replace(escape, "\\_"));
+            // It also takes a comment that follows an operator for a part of that.
+            let touching = "|&<>=~!@#%^?+".chars().flat_map(|end| [format!("{end}/*"), format!("{end}--")]);
+            let masked = touching.fold(masked, |text, both| text.replace(&both, &format!(" {}", &both[1..])));
             source.scan(&masked).map_err(|_| why)?;
         }
         if flavor == Flavor::MySql && source.hides_code(text) {
@@ -145,7 +148,7 @@ impl Source {
                     Kind::Other
                 }
                 _ if text[from..to].ends_with(['\'', '"', '$']) => Kind::Text,
-                // sqlparser takes such a comment for part of the operator.
+
                 _ if text[from..to].contains("/*") || text[from..to].contains("--") => {
                     return Err("a comment follows an operator with no space between".into());
                 }

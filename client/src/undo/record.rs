@@ -26,7 +26,7 @@ pub(crate) struct Inverse {
     pub schema: Option<String>,
     pub table: String,
     pub key: Vec<Field>,
-    /// An update has none if its rows only follow their parent's key.
+
     pub fields: Vec<Field>,
     /// The rows depend on each other, and need a single statement.
     pub at_once: bool,
@@ -60,6 +60,8 @@ pub(crate) enum Treatment {
     Stamped,
     /// The difference is added back.
     Counted,
+    /// It is compared, but left to the cascade from its parent's undo.
+    Followed,
 }
 
 impl Field {
@@ -84,6 +86,10 @@ impl Inverse {
             layout,
             rows: Vec::new(),
         }
+    }
+
+    pub fn only_compares(&self) -> bool {
+        self.fields.iter().any(|field| field.treatment == Treatment::Followed)
     }
 
     pub fn name(&self) -> Name {

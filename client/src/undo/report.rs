@@ -79,7 +79,7 @@ pub(crate) async fn spell_all(
     inverses: Vec<&Inverse>,
 ) -> Result<Vec<String>> {
     let mut statements = Vec::new();
-    for inverse in inverses.into_iter().filter(|inverse| !inverse.fields.is_empty()) {
+    for inverse in inverses.into_iter().filter(|inverse| !inverse.only_compares()) {
         for row in 0..inverse.rows.len() {
             statements.push(describe(wire, dialect, inverse, row, Sighting::default()).await?.sql);
         }

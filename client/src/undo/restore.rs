@@ -88,7 +88,6 @@ impl Restorer<'_, '_> {
     }
 
     async fn restore(&mut self, index: usize, mut inverse: Inverse) -> Result<(), Halt> {
-        let follow = inverse.fields.is_empty();
         let table = self.site.find(&inverse.name(), true).await?;
         let fit = match &table {
             Some(table) => columns::fit(self.site, table, &mut inverse).await.map_err(|error| {
@@ -112,12 +111,6 @@ impl Restorer<'_, '_> {
             }
             return Ok(());
         };
-        if follow {
-            self.progress
-                .followers
-                .extend(inverse.rows.into_iter().map(|row| (table.label.clone(), row.key)));
-            return Ok(());
-        }
         let keys: Vec<_> = inverse.rows.iter().map(|row| &row.key).collect();
         let found = Lookup::by(&table, &fit.key).read(self.site, &keys).await?;
         let mut found: HashMap<_, _> = found.into_iter().map(|row| (row.pick(&fit.key), row)).collect();
@@ -126,6 +119,12 @@ impl Restorer<'_, '_> {
             let current = found.remove(&inverse.rows[row].key);
             let verb = self.judge(index, &table, &fit, &mut inverse, row, current.as_ref())?;
             work.extend(verb.map(|verb| (verb, row, current)));
+        }
+        if inverse.only_compares() {
+            self.progress
+                .followers
+                .extend(inverse.rows.into_iter().map(|row| (table.label.clone(), row.key)));
+            return Ok(());
         }
         self.mind_foreign_keys(index, &table, &fit, &inverse, &work).await?;
         let applier = Applier { dialect: self.site.dialect(), table: &table, inverse: &inverse, fit: &fit };
@@ -164,7 +163,7 @@ impl Restorer<'_, '_> {
         };
         let differs = |place: &usize| {
             let values = now.as_ref().zip(inverse.rows[row].expect.get(*place));
-            inverse.fields[*place].treatment == Treatment::Compared
+            matches!(inverse.fields[*place].treatment, Treatment::Compared | Treatment::Followed)
                 && values.is_some_and(|(now, expected)| now[*place] != *expected || is_kept(*place))
         };
         let differing: Vec<_> = (0..fit.fields.len()).filter(differs).collect();

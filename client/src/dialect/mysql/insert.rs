@@ -106,7 +106,11 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
     } else {
         search(site, table, &searches, locking || !meets).await?
     };
-    let present: HashSet<_> = found.iter().flat_map(|row| row.entries.iter().copied().enumerate()).collect();
+    let present: HashSet<_> = found
+        .iter()
+        .chain(met.iter().filter(|_| write.is_upsert()))
+        .flat_map(|row| row.unique_entries(table))
+        .collect();
     if whole || locking || !meets {
         std::mem::take(&mut found).into_iter().for_each(|row| watch.after(table, row));
     }
@@ -120,15 +124,19 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
 
     let ((growth, altered), count, affected) =
         (watch.tally(table), foreseen.len() as i64, reply.affected as i64);
+    // A value that was foreseen wrongly is found neither before nor after.
+    let is_present = |row: &Row| row.unique_entries(table).any(|entry| present.contains(&entry));
+    let all_present = foreseen.iter().zip(&findable).all(|(row, findable)| !findable || is_present(row));
     let accounted = if write.replaces {
         // Replacing a row with its equal counts as a plain insert, and RETURNING hides the count.
-        let all_present = table
-            .key
-            .is_some_and(|key| foreseen.iter().all(|row| present.contains(&(key, row.entries[key]))));
-        whole || growth == 2 * count - affected || (growth < 2 * count - affected && all_present)
+        whole || (all_present && growth <= 2 * count - affected)
     } else if write.is_upsert() {
+        // A row that is met twice may change twice.
+        let repeats =
+            count > growth + met.iter().map(|row| row.key(table)).collect::<HashSet<_>>().len() as i64;
+        let uncounted = !blind && all_present && (repeats || write.returning.is_some());
         (whole && rows.is_none())
-            || (growth == count - updates && (whole || !blind || altered == affected - count))
+            || (growth == count - updates && (whole || altered == affected - count || uncounted))
     } else {
         growth == affected.max(reply.answered as i64)
     };

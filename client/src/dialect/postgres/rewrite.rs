@@ -202,6 +202,12 @@ impl Rewriter<'_> {
             && self.source().is(at, version)
             && self.source().is(at + 1, ".")
             && write.tables.iter().all(|item| item.alias != version)
+            && !write.returning.unwrap_or_default().all().any(|at| {
+                self.source().is(at, version)
+                    && !self.source().is(at + 1, ".")
+                    && self.source().name(at - 1).is_some()
+                    && !self.source().is(at - 1, "returning")
+            })
     }
 
     /// The aliases of the tables whose rows the caller's RETURNING list may read.
