@@ -28,7 +28,8 @@ macro_rules! case_files {
 
 case_files! {
     [sqlite postgres newest_postgres mariadb mysql]
-        applications application_races counters keys outside races refusals schema side_effects statements types;
+        applications application_races corners counters keys outside races refusals schema side_effects
+        statements types;
     [postgres newest_postgres] postgres;
     [mariadb mysql] mysql;
     [sqlite] sqlite;
