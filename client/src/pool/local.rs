@@ -42,6 +42,7 @@ pub(super) struct State {
     broken: Option<usize>,
     statement_savepoint: bool,
     idle_limited: bool,
+    turn: Option<tokio::sync::OwnedMutexGuard<()>>,
     pub branch: Option<Branch>,
     pub statements: Vec<Vec<Inverse>>,
     pub locks: Vec<LockSet>,
@@ -85,6 +86,9 @@ impl Local {
             if will_write && self.home.store.last_standing().is_none() {
                 // On SQLite, Rescind's tables can't be created while this transaction holds the write lock.
                 self.home.store.standing().await?;
+            }
+            if will_write && state.opening.is_none() {
+                state.turn = self.home.store.turn_to_write().await;
             }
             let begin = if will_write { syntax.begin_write } else { "BEGIN" };
             script.push(format!("{}{}", state.opening.as_deref().unwrap_or(begin), state.settings));
@@ -132,6 +136,7 @@ impl Local {
         wire.script(script).await.inspect_err(|_| self.lose(wire))?;
         self.state.opened = opened;
         self.state.idle_limited &= opened > 0;
+        self.state.turn.take_if(|_| opened == 0);
         wire.pin(opened > 0);
         Ok(())
     }

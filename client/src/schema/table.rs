@@ -49,6 +49,8 @@ pub(crate) struct Table {
     pub flavor: Flavor,
     pub name: Name,
     pub sql: String,
+    /// While it stays the same, so do its columns' ids. 0 where they have none.
+    pub id: u32,
     /// Its name in locks and messages. A partition has its root's.
     pub label: String,
     pub columns: Vec<Column>,
@@ -242,6 +244,7 @@ impl Table {
             sql: parts.collect::<Vec<_>>().join("."),
             name,
             label,
+            id: 0,
             columns: Vec::new(),
             default_calls: Vec::new(),
             key: None,

@@ -195,9 +195,8 @@ fn classify(source: &Source, statement: Span) -> Action {
         ))
     } else if is(&["show", "pragma", "notify"])
         || (on(Flavor::Postgres) && is(&["lock", "fetch", "move", "close"]))
+        || (is(&["declare"]) && matches!(locking::find(source, statement).as_deref(), Ok([])))
     {
-        Action::Read
-    } else if is(&["declare"]) && matches!(locking::find(source, statement).as_deref(), Ok([])) {
         Action::Read
     } else if is(&["begin", "start", "commit", "end", "rollback", "abort", "savepoint", "release", "xa"]) {
         Action::Refused(format!(

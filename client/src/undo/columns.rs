@@ -16,7 +16,10 @@ fn name_hash(name: &str) -> u16 {
 }
 
 pub(crate) fn layout(table: &Table) -> Vec<u16> {
-    table.columns.iter().filter(|column| column.id == 0).map(|column| name_hash(&column.name)).collect()
+    match table.id {
+        0 => table.columns.iter().map(|column| name_hash(&column.name)).collect(),
+        id => vec![(id >> 16) as u16, id as u16],
+    }
 }
 
 /// Where an inverse's key and fields are in the table.
@@ -34,11 +37,14 @@ enum Fate {
 }
 
 fn fate(table: &Table, inverse: &Inverse, field: &Field) -> Fate {
-    if let Some(column) = table.column(&field.name) {
-        return Fate::At(column);
-    }
-    if field.id != 0 {
+    // A table that was restored from a dump has new ids.
+    if field.id != 0 && inverse.layout == layout(table) {
         return table.columns.iter().position(|column| column.id == field.id).map_or(Fate::Dropped, Fate::At);
+    }
+    match table.column(&field.name) {
+        Some(column) => return Fate::At(column),
+        None if field.id != 0 => return Fate::Unclear,
+        None => {}
     }
     let is_new = |column: &Column| !inverse.layout.contains(&name_hash(&column.name));
     if !table.columns.iter().any(is_new) {

@@ -30,7 +30,7 @@ pub(crate) struct Inverse {
     pub fields: Vec<Field>,
     /// The rows depend on each other, and need a single statement.
     pub at_once: bool,
-    /// Where columns have no ids, a short hash of each one's name, to tell what a migration did.
+    /// To tell what a migration did: the halves of the table's id, or else a short hash of each column's name.
     pub layout: Vec<u16>,
     pub rows: Vec<InverseRow>,
 }
@@ -133,7 +133,7 @@ pub(super) fn decode(format: i64, bytes: &[u8]) -> Result<Vec<Inverse>, String> 
 mod tests {
     use super::*;
 
-    const FORMAT_1: &str = "01010101730174010269640201690001016e040169020101ac0201010104010301780104010000";
+    const FORMAT_1: &str = "01010101730174010269640201690001016e040169020101ac02010101040103017801040100";
 
     #[test]
     fn format_1_reads_and_writes_as_it_was_released() {

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, OwnedMutexGuard};
 
 use super::{
     log::{COLUMNS, Log},
@@ -22,6 +22,9 @@ use crate::{
 
 /// How long a service goes by what it last read of the server, and of the tables that take part.
 const STANDING_LASTS: Duration = Duration::from_secs(1);
+
+/// After this a writer goes on to SQLite's own busy timeout, since it may be waiting for its own task.
+const TURN_WAIT: Duration = Duration::from_secs(10);
 
 /// Connections apart from the user's pool, which lock waiters could exhaust.
 pub(crate) trait Spare: Send + Sync {
@@ -91,6 +94,7 @@ pub(crate) struct Store {
     set_up: OnceCell<()>,
     standing: Mutex<Option<Arc<Standing>>>,
     reading: tokio::sync::Mutex<()>,
+    writers: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Store {
@@ -103,6 +107,7 @@ impl Store {
             set_up: OnceCell::new(),
             standing: Mutex::default(),
             reading: Default::default(),
+            writers: Arc::default(),
         }
     }
 
@@ -113,6 +118,12 @@ impl Store {
         standing: &'a Standing,
     ) -> Site<'a> {
         Site { wire, catalog: &self.catalog, checked, role: &standing.server.role, limits: None }
+    }
+
+    /// SQLite has one writer at a time, and lets the others poll, which starves some. So this pool's take turns.
+    pub async fn turn_to_write(&self) -> Option<OwnedMutexGuard<()>> {
+        let queues = self.catalog.dialect.flavor() == Flavor::Sqlite;
+        tokio::time::timeout(TURN_WAIT, queues.then(|| self.writers.clone().lock_owned())?).await.ok()
     }
 
     pub fn last_standing(&self) -> Option<Arc<Standing>> {

@@ -77,6 +77,7 @@ impl Store {
         if let Job::Describe(_) = job {
             return Ok(work_result::Result::Description(self.attach(wire).await?));
         }
+        let _turn = self.turn_to_write().await;
         wire.pin(true);
         wire.script(self.catalog.dialect.syntax().begin_phase_two).await?;
         let (result, keeps) = match job {

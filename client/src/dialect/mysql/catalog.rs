@@ -114,7 +114,8 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
     add_indexes(wire, &place, &mut table, &types).await?;
     add_foreign_keys(wire, &place, &mut table, &types).await?;
     add_restore_limits(&mut table, &types);
-    table.note_checks_in(&String::from_utf8_lossy(&table.shape.own).into_owned());
+    let definition = String::from_utf8_lossy(&table.shape.own).into_owned();
+    table.note_checks_in(&definition);
     for row in wire.script(place.triggers()).await? {
         let events = row[1].text().split(',').map(event_named).sum();
         table.triggers.push(Trigger { name: row[0].text(), events, body: body(&row[2]) });

@@ -24,6 +24,7 @@ const STAMPING_FUNCTIONS: &[&str] =
 
 #[derive(Deserialize)]
 struct Definition {
+    id: u32,
     version: u32,
     name: Name,
     label: String,
@@ -148,6 +149,7 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
 
     let mut table = Table::new(Postgres, found.name.clone(), found.label.clone());
     table.shape.own = rows[0][usize::from(found.partitioned)].bytes().into();
+    table.id = found.id;
     table.shape_sql = shapes[usize::from(found.partitioned)].clone();
     found.columns.iter().for_each(|attribute| table.add_column(attribute.column()));
     found.indexes.iter().for_each(|index| add_index(&mut table, &found.columns, index));
@@ -206,7 +208,8 @@ impl Attribute {
             exact_number: matches!(self.kind().as_str(), "int2" | "int4" | "int8")
                 || (self.type_name == "numeric" && declared.is_some()),
             cast: format!("CAST(\0 AS {}){collate}", declared.unwrap_or_else(|| type_sql(&self.kind()))),
-            kind: self.kind(),
+            // With its scale, so that a change of that converts the old values.
+            kind: self.declared.clone().filter(|_| self.kind() == "numeric").unwrap_or_else(|| self.kind()),
             default: self.default.clone(),
             not_null: self.not_null,
             generated: self.generated,
@@ -351,7 +354,8 @@ impl TriggerFunction {
 pub(super) async fn routines(wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<Routine>> {
     let names = calls.iter().map(|call| literal(&call.name)).collect::<Vec<_>>().join(", ");
     let sql = format!(
-        "SELECT proname, lanname, coalesce(pg_get_function_sqlbody(p.oid), prosrc), provolatile <> 'v' OR EXISTS (
+        "SELECT proname, lanname, concat(pg_get_expr(proargdefaults, 0), '; ', coalesce(pg_get_function_sqlbody(p.oid), prosrc)),
+           provolatile <> 'v' OR EXISTS (
            SELECT FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
            WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND extname IN ({HARMLESS_EXTENSIONS}))
          FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE proname IN ({names}) AND (

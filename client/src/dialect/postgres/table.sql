@@ -30,13 +30,15 @@ WITH RECURSIVE own AS (
         AND opcmethod = (SELECT oid FROM pg_am WHERE amname = 'hash')),
     'sendable', coalesce(e.typreceive, t.typreceive)::oid <> 0,
     'not_null', attnotnull, 'generated', attgenerated <> '', 'identity', attidentity = 'a',
-    'default', (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum)
+    'default', coalesce((SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum),
+      (SELECT pg_get_expr(typdefaultbin, 0) FROM pg_type WHERE oid = a.atttypid))
   ) AS definition
   FROM domains d JOIN pg_attribute a USING (attrelid, attnum)
   JOIN pg_type t ON t.oid = d.type AND t.typtype <> 'd' JOIN pg_namespace n ON n.oid = t.typnamespace
   LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typlen = -1
 )
 SELECT json_build_object(
+  'id', own.oid::int8,
   'version', current_setting('server_version_num')::int,
   'name', (SELECT name FROM names WHERE oid = own.oid),
   'label', (SELECT label FROM names WHERE oid = own.oid),

@@ -60,8 +60,12 @@ impl Encode<'_, sqlx::Postgres> for Untyped {
     }
 }
 
+fn without_scale(kind: &str) -> &str {
+    if kind.starts_with("numeric(") { "numeric" } else { kind }
+}
+
 pub(super) fn type_sql(kind: &str) -> String {
-    let (schema, name) = kind.split_once(SCHEMA_END).unwrap_or(("pg_catalog", kind));
+    let (schema, name) = kind.split_once(SCHEMA_END).unwrap_or(("pg_catalog", without_scale(kind)));
     format!("{}.{}", Flavor::Postgres.quote(schema), Flavor::Postgres.quote(name))
 }
 
@@ -80,7 +84,7 @@ pub(super) fn fields(record: &[u8]) -> Option<Vec<Value>> {
 
 /// The common types of keys and counters.
 pub(super) fn show(kind: &str, bytes: &[u8]) -> Option<String> {
-    Some(match kind {
+    Some(match without_scale(kind) {
         "int2" => i16::from_be_bytes(bytes.try_into().ok()?).to_string(),
         "int4" => i32::from_be_bytes(bytes.try_into().ok()?).to_string(),
         "int8" => i64::from_be_bytes(bytes.try_into().ok()?).to_string(),
