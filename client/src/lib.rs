@@ -4,6 +4,9 @@
 //! once, together with an undo record. A replicated coordinator holds the global row locks and the decision:
 //! a commit discards the undo records, and a rollback runs them.
 
+// Some of what stands above the dialects serves only one of them.
+#![cfg_attr(not(all(feature = "postgres", feature = "mysql", feature = "sqlite")), allow(unused))]
+
 /// Reaches a named failure point, given a transaction's id or an `Option` of one.
 macro_rules! failpoint {
     ($point:ident, $xid:expr) => {
