@@ -55,7 +55,11 @@ impl<'a> LockingRead<'a> {
             for item in &select.tables {
                 let name = match &item.origin {
                     Origin::Table(name) => name,
-                    Origin::Subquery if plan.source.flavor == Flavor::Postgres => {
+                    // MySQL locks them only if it merges the subquery, so it is fine to join one.
+                    Origin::Subquery
+                        if plan.source.flavor == Flavor::Postgres
+                            || (select.table_count == 1 && selects.len() == 1) =>
+                    {
                         return Err(refusal(
                             "it locks the rows of a subquery; put the locking clause inside that",
                         ));

@@ -265,7 +265,7 @@ impl<'a> Attempts<'a> {
             .reserve_missed(
                 misses,
                 violation == Violation::ForeignKeyViolation
-                    && writes.iter().all(|write| write.verb == Verb::Insert),
+                    && writes.iter().any(|write| write.verb == Verb::Insert),
             )
             .await?
         {

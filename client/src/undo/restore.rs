@@ -333,7 +333,7 @@ impl Restorer<'_, '_> {
 
 /// Trying again would not help: a constraint, a value that does not fit, or a trigger's own error.
 pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
-    breaks_constraint(error) || has_code(error, &["22", "P0", "45", "42846", "01000", "1811"])
+    breaks_constraint(error) || has_code(error, &["22", "P0", "45", "42846", "01000", "XX000", "1811"])
 }
 
 pub(super) fn constraint(error: &sqlx::Error) -> String {

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{
     literal,
-    values::{SCHEMA_END, type_sql},
+    values::{RANGE_START, SCHEMA_END, type_sql},
 };
 use crate::{
     dialect::{Result, Wire},
@@ -50,6 +50,8 @@ struct Attribute {
     collation: Option<String>,
     hashable: bool,
     sendable: bool,
+    /// For a multirange, the schema and name of its ranges' type.
+    range: Option<[String; 2]>,
     not_null: bool,
     generated: bool,
     identity: bool,
@@ -170,7 +172,7 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
     let unsendable = found.columns.iter().find(|attribute| !attribute.sendable).map(
         |Attribute { name, type_name, .. }| {
             table.finding(
-                format!("has the column {name} of type {type_name}, which has no exact binary form"),
+                format!("has the column {name} of type {type_name}, which can't be sent back exactly"),
                 "store it as text",
             )
         },
@@ -208,8 +210,14 @@ impl Attribute {
             exact_number: matches!(self.kind().as_str(), "int2" | "int4" | "int8")
                 || (self.type_name == "numeric" && declared.is_some()),
             cast: format!("CAST(\0 AS {}){collate}", declared.unwrap_or_else(|| type_sql(&self.kind()))),
-            // With its scale, so that a change of that converts the old values.
-            kind: self.declared.clone().filter(|_| self.kind() == "numeric").unwrap_or_else(|| self.kind()),
+            // A numeric has its scale, so that a change of that converts the old values.
+            kind: match (&self.range, &self.declared) {
+                (Some([schema, name]), _) => {
+                    format!("{}{RANGE_START}{schema}{SCHEMA_END}{name}", self.kind())
+                }
+                (_, Some(declared)) if self.kind() == "numeric" => declared.clone(),
+                _ => self.kind(),
+            },
             default: self.default.clone(),
             not_null: self.not_null,
             generated: self.generated,

@@ -72,8 +72,7 @@ impl Dialect for Postgres {
     }
 
     fn bind(&self, kind: &str, value: &Value, query: &mut Query) {
-        (self as &dyn Dialect).param(value.clone(), query);
-        query.push("::").push(&values::type_sql(kind));
+        values::bind(kind, value, query);
     }
 
     fn show(&self, kind: &str, value: &Value) -> String {

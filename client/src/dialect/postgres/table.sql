@@ -28,7 +28,11 @@ WITH RECURSIVE own AS (
     'hashable', coalesce(e.typtype, t.typtype) IN ('e', 'r', 'm', 'c') OR t.typname IN ('varchar', 'cidr', '_varchar') OR EXISTS (
       SELECT FROM pg_opclass WHERE opcintype = coalesce(e.oid, t.oid) AND opcdefault
         AND opcmethod = (SELECT oid FROM pg_am WHERE amname = 'hash')),
-    'sendable', coalesce(e.typreceive, t.typreceive)::oid <> 0,
+    'sendable', coalesce(e.typreceive, t.typreceive)::oid <> 0 AND e.typtype IS DISTINCT FROM 'm' AND NOT EXISTS (
+      SELECT FROM pg_attribute JOIN pg_type f ON f.oid = atttypid
+      WHERE attrelid = coalesce(e.typrelid, t.typrelid) AND f.typtype = 'm'),
+    'range', (SELECT ARRAY[nspname, typname] FROM pg_range JOIN pg_type r ON r.oid = rngtypid
+      JOIN pg_namespace s ON s.oid = r.typnamespace WHERE rngmultitypid = t.oid),
     'not_null', attnotnull, 'generated', attgenerated <> '', 'identity', attidentity = 'a',
     'default', coalesce((SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = a.attrelid AND adnum = a.attnum),
       (SELECT pg_get_expr(typdefaultbin, 0) FROM pg_type WHERE oid = a.atttypid))

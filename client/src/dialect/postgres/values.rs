@@ -9,12 +9,15 @@ use sqlx::{
 
 use crate::{
     Database,
-    dialect::{Dialect, Driver, Value, driver::forward_to_sqlx},
+    dialect::{Dialect, Driver, Query, Value, driver::forward_to_sqlx},
     sql::Flavor,
 };
 
 /// Parts a type's schema from its name in a column's kind. Built-in types have no schema there.
 pub(super) const SCHEMA_END: char = '\u{1f}';
+
+/// Parts a multirange's kind from that of its ranges.
+pub(super) const RANGE_START: char = '\u{1e}';
 
 impl Database for sqlx::Postgres {}
 
@@ -69,11 +72,33 @@ pub(super) fn type_sql(kind: &str) -> String {
     format!("{}.{}", Flavor::Postgres.quote(schema), Flavor::Postgres.quote(name))
 }
 
-/// The fields of a record: a count, then each one's type, length and bytes.
+pub(super) fn bind(kind: &str, value: &Value, query: &mut Query) {
+    // sqlx can't prepare a parameter that is a multirange, so that is built from its ranges.
+    let Some((multirange, range)) = kind.split_once(RANGE_START) else {
+        query.params.push(value.clone());
+        query.sql += &format!("${}::{}", query.params.len(), type_sql(kind));
+        return;
+    };
+    query.push(if value.is_null() { "NULL::" } else { "" }).push(&type_sql(multirange));
+    if let Some(ranges) = items(value.bytes(), 0) {
+        query.push("(");
+        for (index, one) in ranges.iter().enumerate() {
+            bind(range, one, query.push(if index > 0 { ", " } else { "" }));
+        }
+        query.push(")");
+    }
+}
+
+/// A record has each field's type before it.
 pub(super) fn fields(record: &[u8]) -> Option<Vec<Value>> {
-    let (count, mut rest) = record.split_first_chunk()?;
+    items(record, 4)
+}
+
+/// A count, then for each item a header, its length and its bytes.
+fn items(list: &[u8], header_bytes: usize) -> Option<Vec<Value>> {
+    let (count, mut rest) = list.split_first_chunk()?;
     let mut field = |_| {
-        let (length, tail) = rest.get(4..)?.split_first_chunk()?;
+        let (length, tail) = rest.get(header_bytes..)?.split_first_chunk()?;
         let length = usize::try_from(i32::from_be_bytes(*length)).ok();
         let (bytes, tail) = tail.split_at_checked(length.unwrap_or(0))?;
         rest = tail;
