@@ -85,7 +85,10 @@ fn victims_query(statement: &Statement<'_>, write: &Write, table: &Table) -> Opt
     let (source, with) = (&statement.plan.source, statement.plan.safe_with(write)?);
     let deletes =
         write.verb == Verb::Delete || (write.verb == Verb::Merge && source.has(write.body, &["delete"]));
-    if !deletes || !Effect::deletion().cascades(table) || source.is_random(statement.plan.statement) {
+    // In a SELECT, a WITH entry hides the table of its name.
+    let hidden = with.ctes.iter().any(|cte| cte.name == table.name.table);
+    if !deletes || hidden || !Effect::deletion().cascades(table) || source.is_random(statement.plan.statement)
+    {
         return None;
     }
     let (mut sql, alias) = (Splice::new(source), Flavor::Postgres.quote(&write.target().alias));
