@@ -244,6 +244,8 @@ impl<'a> Attempts<'a> {
         let Action::Write { writes, .. } = &self.plan.action else { return Err(error) };
         let violation =
             database_error(&error).map(|error| error.kind()).filter(|_| breaks_constraint(&error));
+        // PostgreSQL 18 has a code of its own for ON DELETE RESTRICT.
+        let violation = has_code(&error, &["23001"]).then_some(Violation::ForeignKeyViolation).or(violation);
         // An unsigned counter runs out as if it had a CHECK.
         let violation = violation.or(has_code(&error, &["22003"]).then_some(Violation::CheckViolation));
         let Some(violation) =
