@@ -22,6 +22,23 @@ on_every_engine!(
     a_rollback_waits_for_a_killed_participant_to_return,
 );
 
+/// A statement that runs again keeps its connection, while the next writer has the turn to write.
+#[tokio::test]
+async fn sqlite_writers_share_one_connection_without_waiting_for_each_other() {
+    let (cluster, db) = (Cluster::start(1).await, TestDb::new(Engine::Sqlite, &ACCOUNTS).await);
+    let rescind = client(&cluster);
+    let options =
+        sqlx::sqlite::SqlitePoolOptions::new().max_connections(1).acquire_timeout(Duration::from_secs(8));
+    let pool = rescind.wrap(options.connect(&db.url).await.unwrap());
+    let write = async |sql: &'static str| {
+        let written = async { Ok::<_, Error>(sqlx::query(sql).execute(&pool).await?.rows_affected()) };
+        rescind.transaction("write", written).await.unwrap()
+    };
+    let guarded = write("update account set balance = 0 where id = 1 and balance > 500");
+    let other = write("update account set balance = 0 where id = 2");
+    assert_eq!(tokio::join!(guarded, other), (0, 1));
+}
+
 const UNTOUCHED: &str = "100, 100, 100";
 
 async fn ok_commits_and_an_error_a_panic_or_a_drop_rolls_back<DB: Db>(engine: Engine) {

@@ -114,6 +114,9 @@ pub(crate) struct Reply {
 pub(crate) trait Wire: Send {
     async fn run(&mut self, query: Query) -> Result<Reply>;
 
+    /// Takes a connection now, if it has none.
+    async fn connect(&mut self) -> Result<()>;
+
     /// Whether the database can prepare this text.
     async fn prepare(&mut self, sql: &str) -> Result<()>;
 

@@ -1,7 +1,5 @@
 //! The sending end for reqwest, whose requests don't pass through tower layers.
 
-use std::ops::Deref;
-
 use reqwest::{Client, ClientBuilder, RequestBuilder, Response, redirect};
 
 use super::{
@@ -11,7 +9,6 @@ use super::{
 use crate::Error;
 
 /// A reqwest client whose [`send`](Self::send) carries the transaction in scope to the services named.
-/// Build requests with the methods of [`Client`], which it derefs to.
 #[derive(Clone)]
 pub struct HttpClient {
     client: Client,
@@ -42,6 +39,11 @@ impl HttpClient {
         })
     }
 
+    /// reqwest's own client, to build a request for [`Self::send`]. One that it sends carries no transaction.
+    pub fn plain(&self) -> &Client {
+        &self.client
+    }
+
     /// Sends a request. As with reqwest, a status such as 500 is `Ok`; but if the handler had written, the
     /// transaction is doomed.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response, HttpError> {
@@ -51,14 +53,6 @@ impl HttpClient {
         let response = self.client.execute(request).await?;
         arrive(call, response.status(), response.headers());
         Ok(response)
-    }
-}
-
-impl Deref for HttpClient {
-    type Target = Client;
-
-    fn deref(&self) -> &Client {
-        &self.client
     }
 }
 

@@ -127,6 +127,10 @@ impl<DB: Database> Wire for Line<DB> {
         result.map(|()| reply)
     }
 
+    async fn connect(&mut self) -> Result<()> {
+        self.connection().await.map(drop)
+    }
+
     async fn prepare(&mut self, sql: &str) -> Result<()> {
         DB::prepare(self.connection().await?, AssertSqlSafe(sql).into_sql_str(), &[]).await.map(drop)
     }

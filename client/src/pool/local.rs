@@ -88,6 +88,8 @@ impl Local {
                 self.home.store.standing().await?;
             }
             if will_write && state.opening.is_none() {
+                // Those who wait for the turn may hold every connection, so its holder must have one already.
+                wire.connect().await?;
                 state.turn = self.home.store.turn_to_write().await;
             }
             let begin = if will_write { syntax.begin_write } else { "BEGIN" };

@@ -73,8 +73,8 @@ function charts({ samples, sample_ms }) {
   return h(
     "div.columns",
     {},
-    chart("Commits", [{ name: "now", tone: "good", points: perSecond("committed") }], rates),
-    chart("Rollbacks", [{ name: "now", tone: "warn", points: perSecond("rolled_back") }], rates),
+    chart("Commits", [{ name: "recent", tone: "good", points: perSecond("committed") }], rates),
+    chart("Rollbacks", [{ name: "recent", tone: "warn", points: perSecond("rolled_back") }], rates),
     chart("Begin to decision", latencies, { stepMs: sample_ms, scale: logarithmic, spell: duration }),
   );
 }

@@ -39,7 +39,7 @@ impl Pair {
     }
 
     pub async fn call(&self, path: &str) -> Result<reqwest::Response, HttpError> {
-        self.http.send(self.http.post(format!("{}/{path}", self.url))).await
+        self.http.send(self.http.plain().post(format!("{}/{path}", self.url))).await
     }
 
     /// Writes here, makes the call, ignores how that went, and tries to commit.
@@ -60,7 +60,13 @@ impl Pair {
     }
 
     async fn call_with(&self, context: &str) -> reqwest::Response {
-        self.http.post(format!("{}/write", self.url)).header(CONTEXT_HEADER, context).send().await.unwrap()
+        self.http
+            .plain()
+            .post(format!("{}/write", self.url))
+            .header(CONTEXT_HEADER, context)
+            .send()
+            .await
+            .unwrap()
     }
 }
 
@@ -144,7 +150,7 @@ async fn a_handler_that_failed_without_writing_leaves_the_choice_to_its_caller()
 async fn a_handler_that_panics_dooms_the_transaction_by_itself() {
     let pair = Pair::start().await;
     let transaction = pair.here.rescind.begin("pay").await.unwrap();
-    let uncounted = pair.http.post(format!("{}/write-then-panic", pair.url));
+    let uncounted = pair.http.plain().post(format!("{}/write-then-panic", pair.url));
     uncounted.header(CONTEXT_HEADER, transaction.context()).send().await.unwrap_err();
     let doomed = async || pair.here.rescind.outcome(transaction.xid()).await.unwrap() == Outcome::RolledBack;
     eventually("it is rolled back", doomed).await;
@@ -219,7 +225,8 @@ async fn late_altered_malformed_and_missing_contexts_write_nothing() {
     for malformed in ["", "nonsense", &"A".repeat(10_000)] {
         assert_eq!(pair.call_with(malformed).await.status(), StatusCode::BAD_REQUEST);
     }
-    let grpc = pair.http.post(format!("{}/write", pair.url)).header("content-type", "application/grpc");
+    let grpc =
+        pair.http.plain().post(format!("{}/write", pair.url)).header("content-type", "application/grpc");
     assert_eq!(grpc.header(CONTEXT_HEADER, "nonsense").send().await.unwrap().headers()["grpc-status"], "3");
     assert_eq!(pair.call("write").await.unwrap().text().await.unwrap(), "NoTransaction");
     assert_eq!(pair.there.balances().await, UNTOUCHED);

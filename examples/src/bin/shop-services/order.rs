@@ -86,7 +86,8 @@ async fn buy(mut shop: Shop, Basket { customer, item, quantity }: Basket) -> Res
     };
 
     let charge = Charge { customer, amount: price.try_into()? };
-    let reply = shop.http.send(shop.http.post(format!("{}/charge", shop.account)).json(&charge)).await?;
+    let request = shop.http.plain().post(format!("{}/charge", shop.account)).json(&charge);
+    let reply = shop.http.send(request).await?;
     if !reply.status().is_success() {
         return Err(Failure(reply.status(), reply.text().await?));
     }
@@ -99,7 +100,7 @@ async fn overview(State(mut shop): State<Shop>) -> Result<Json<Value>, Failure> 
     let orders = shop.db.pairs("SELECT item, count(*) FROM purchases GROUP BY item", &[]).await?;
     let stock = shop.stock.list(ListRequest {}).await?.into_inner().left;
     let balances: Value =
-        shop.http.send(shop.http.get(format!("{}/balances", shop.account))).await?.json().await?;
+        shop.http.send(shop.http.plain().get(format!("{}/balances", shop.account))).await?.json().await?;
     Ok(Json(json!({"orders_by_item": orders, "stock": stock, "balances": balances})))
 }
 
