@@ -253,10 +253,19 @@ async fn the_context_goes_only_to_named_services_even_by_redirect() {
     };
     let work = async {
         assert!(pair.call("bare/echo").await.unwrap().text().await.unwrap().contains(CONTEXT_HEADER));
-        assert!(!other.send(other.get(&echo)).await.unwrap().text().await.unwrap().contains(CONTEXT_HEADER));
+        assert!(
+            !other
+                .send(other.plain().get(&echo))
+                .await
+                .unwrap()
+                .text()
+                .await
+                .unwrap()
+                .contains(CONTEXT_HEADER)
+        );
         assert!(carried(&redirector).await && !carried(&echo).await);
         assert_eq!(
-            other.send(other.get(&redirector)).await.unwrap().status(),
+            other.send(other.plain().get(&redirector)).await.unwrap().status(),
             StatusCode::TEMPORARY_REDIRECT
         );
     };
