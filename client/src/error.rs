@@ -30,10 +30,16 @@ pub enum ErrorKind {
     Unknown,
     /// The coordinator can't be reached, has no quorum or is shedding load.
     Unavailable,
+    /// A step's try did not answer within its timeout. It will be cancelled.
+    StepTimeout,
     /// A context is malformed, altered or forged.
     InvalidContext,
     /// A setting, a credential or a database's set-up is wrong.
     Config,
+    /// An idempotency key has committed with another request.
+    KeyReused,
+    /// A message, an idempotency key or a result is past its limit, or does not convert to or from JSON.
+    Invalid,
 }
 
 /// An error from Rescind, or from a database through Rescind.

@@ -29,12 +29,24 @@ pub enum Point {
     BeforeCommit,
     /// The commit is decided, and the initiator's caller has not been told.
     AfterCommit,
-    /// A service has been handed a rollback, and has not touched its database.
+    /// A service has been handed a rollback or a step's phase two, and has not touched its database.
     UndoReceived,
     /// A rollback has restored the rows, in a local transaction that is still open.
     UndoApplied,
-    /// A rollback's local transaction has ended, and the coordinator has not been told.
+    /// A rollback's local transaction, or a step's phase two, has ended, and the coordinator has not been told.
     UndoFinished,
+    /// A step's record is durable, and its try has not begun.
+    StepRecorded,
+    /// A step's try has ended, and its record does not say so yet.
+    StepTried,
+    /// A step's confirm or cancel has succeeded, and its record is still there.
+    StepHandled,
+    /// A relay has claimed a message of this transaction, and has not called its handler.
+    MessageClaimed,
+    /// The handler has succeeded, and the message is not deleted yet.
+    MessageDelivered,
+    /// A transaction has taken an idempotency key, and has not begun its work.
+    KeyClaimed,
 }
 
 type Hook = dyn Fn(Xid) -> BoxFuture<'static, ()> + Send + Sync;

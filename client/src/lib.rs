@@ -23,14 +23,18 @@ mod dialect;
 mod error;
 #[cfg(feature = "failpoints")]
 pub mod failpoint;
+mod idempotency;
 mod layer;
 mod link;
+mod outbox;
+mod own_table;
 mod pool;
 #[doc(hidden)]
 pub mod protocol;
 mod resource;
 mod schema;
 mod sql;
+mod step;
 mod trace;
 mod transaction;
 mod undo;
@@ -41,12 +45,15 @@ pub use config::Builder;
 pub use context::{CONTEXT_HEADER, current_xid, outside};
 pub use dialect::Database;
 pub use error::{Error, ErrorKind};
+pub use idempotency::IdempotencyKey;
 #[cfg(feature = "reqwest")]
 pub use layer::{HttpClient, HttpError};
 pub use layer::{Join, JoinLayer, Propagate, PropagateLayer};
+pub use outbox::{Delivery, GivenUp, Message, Outbox, Relay, RunningRelay, TopicCounts};
 pub use pool::*;
 pub use rescind_proto::Xid;
 pub use schema::{Finding, check};
+pub use step::{Step, StepId, StepOf, StepOptions, Tcc};
 pub use transaction::{
     Call, GlobalTransaction, Nesting, Outcome, Participant, REPLY_HEADER, TransactionOptions, carry, spawn,
 };

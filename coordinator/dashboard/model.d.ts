@@ -89,14 +89,15 @@ export interface Transaction extends Summary {
 }
 
 export interface TimelineEvent {
-  kind: "began" | "branch" | "committed" | "rollback_decided" | "undone" | "rolled_back";
+  kind: "began" | "branch" | "committed" | "confirmed" | "rollback_decided" | "undone" | "rolled_back";
   after_ms: number;
   detail: string;
 }
 
 export interface Part {
   database: DatabaseName;
-  state: "undecided" | "in_doubt" | "committed" | "undoing" | "no_service" | "stopped" | "finished";
+  step: boolean;
+  state: "undecided" | "in_doubt" | "committed" | "undoing" | "confirming" | "waiting" | "no_service" | "stopped" | "finished";
   attempts: number;
   last_error: string | null;
   next_retry_in_ms: number | null;

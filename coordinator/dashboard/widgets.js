@@ -25,6 +25,7 @@ const TONES = {
   committed: "good",
   rolling_back: "warn",
   undoing: "warn",
+  confirming: "warn",
   retrying: "warn",
   long_open: "warn",
   waiting: "warn",

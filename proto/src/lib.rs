@@ -16,6 +16,16 @@ pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 /// The most lock keys in one request. With their labels they fit in a message.
 pub const MAX_LOCKS_PER_REQUEST: usize = 1_500_000;
 
+/// The role of a branch that is a step, and of the handlers that finish it.
+pub const STEP_ROLE: &str = "(step)";
+
+impl BranchRef {
+    /// Whether its record names a handler, in place of inverse statements.
+    pub fn is_step(&self) -> bool {
+        self.role == STEP_ROLE
+    }
+}
+
 impl LockMode {
     /// Whether two owners may have one key in these modes.
     pub fn shares_with(self, other: Self) -> bool {

@@ -1,17 +1,22 @@
 //! The types that stand in for sqlx's pool, connection and transaction. None derefs to one of sqlx's own.
 
 mod attempt;
+mod chores;
 mod connection;
 mod executor;
+mod gather;
+mod group;
 mod home;
 mod line;
 mod local;
 mod options;
 mod statement;
+mod steps;
 mod transaction;
 
 use std::{fmt, sync::Arc};
 
+pub(crate) use chores::{Chores, RowLocks, runs_own_statement};
 pub use connection::{Connection, PoolConnection};
 use futures_util::future::BoxFuture;
 pub(crate) use line::Line;
@@ -25,6 +30,7 @@ use crate::{Database, Error, Rescind, Xid, branch::Wait, undo::Store};
 pub struct Pool<DB: Database> {
     home: Arc<home::Home>,
     pools: Arc<line::SparePool<DB>>,
+    gatherer: Arc<gather::Gatherer<DB>>,
     lone_writes: bool,
 }
 
@@ -38,7 +44,8 @@ impl Rescind {
     pub fn wrap_with<DB: Database>(&self, pool: sqlx::Pool<DB>, options: WrapOptions) -> Pool<DB> {
         let pools = Arc::new(line::SparePool::beside(pool));
         let store = Store::new(DB::DIALECT, options, Box::new(pools.clone()));
-        Pool { home: Arc::new(home::Home::new(self, store)), pools, lone_writes: false }
+        let (home, gatherer) = (Arc::new(home::Home::new(self, store)), Arc::new(gather::Gatherer::new()));
+        Pool { home, pools, gatherer, lone_writes: false }
     }
 }
 
@@ -148,7 +155,7 @@ impl<DB: Database> Pool<DB> {
 
 impl<DB: Database> Clone for Pool<DB> {
     fn clone(&self) -> Self {
-        Self { home: self.home.clone(), pools: self.pools.clone(), lone_writes: self.lone_writes }
+        Self { home: self.home.clone(), pools: self.pools.clone(), gatherer: self.gatherer.clone(), lone_writes: self.lone_writes }
     }
 }
 

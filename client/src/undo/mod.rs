@@ -8,13 +8,16 @@ mod orphans;
 mod record;
 mod report;
 mod restore;
+mod steps;
 mod store;
 mod work;
 
 pub(crate) use amount::difference;
 
 pub use log::setup_sql;
-pub(crate) use log::{Log, OWN_TABLES, Stamp};
+pub(crate) use log::{OWN_TABLES, RecordKey, Stamp, own_table};
 pub(crate) use record::{Field, Inverse, InverseRow, Treatment, Verb};
 pub(crate) use report::spell_all;
+pub(crate) use steps::{StepRecord, Tried, handler_id};
 pub(crate) use store::{Server, Spare, Standing, Store};
+pub(crate) use work::without_values;

@@ -36,13 +36,7 @@ impl Resource for Store {
                 Err(Halt::Again) => {
                     work_result::Result::Failed("another service was running the same undo".into())
                 }
-                // A database's own message may quote row values.
-                Err(Halt::Failed(error)) => work_result::Result::Failed(match database_error(&error) {
-                    Some(own) if !own.code().is_some_and(|code| code.starts_with("42")) => {
-                        format!("the database answered with error {}", own.code().unwrap_or_default())
-                    }
-                    _ => error.to_string(),
-                }),
+                Err(Halt::Failed(error)) => work_result::Result::Failed(without_values(error)),
             }
         })
     }
@@ -53,7 +47,7 @@ impl Resource for Store {
 }
 
 impl Store {
-    async fn attach(&self, wire: &mut dyn Wire) -> sqlx::Result<Attach> {
+    pub(super) async fn attach(&self, wire: &mut dyn Wire) -> sqlx::Result<Attach> {
         let standing = self.read_standing(wire).await?;
         let Server { database, role, id, writable, .. } = standing.server.clone();
         let label = format!("{:?} {database}", self.catalog.dialect.flavor());
@@ -117,15 +111,10 @@ impl Store {
 
     async fn undo(&self, wire: &mut dyn Wire, undo: &Undo) -> Result<(), Halt> {
         let keys = keys(undo.xid.unwrap_or_default(), &undo.branches);
-        let mut records = self.log.read(wire, &keys).await?;
-        if records.len() < keys.len() {
-            self.log.collide(wire, &keys).await?;
-            records = self.log.read(wire, &keys).await?;
-        }
-        // Deleting a record claims it: of two racing rollbacks, only one finds it.
-        if self.log.delete(wire, &keys).await? != records.values().map(|record| record.parts).sum::<u64>() {
-            return Err(Halt::Again);
-        }
+        let mut records = self.log.claim(wire, &keys).await?.ok_or(Halt::Again)?;
+        let absent: Vec<_> = keys.into_iter().filter(|key| !records.contains_key(&key.1)).collect();
+        self.log.collide(wire, &absent).await?;
+        records.extend(self.log.claim(wire, &absent).await?.ok_or(Halt::Again)?);
         records.retain(|_, record| !record.is_blank());
         let missing: Vec<_> =
             undo.branches.iter().filter(|branch| !records.contains_key(&branch.id)).collect();
@@ -214,9 +203,10 @@ impl Store {
         }
     }
 
-    /// The SQL that rolling back this transaction's committed branches would run, for people.
+    /// The SQL that rolling back this transaction's committed branches would run, and then its steps, for people.
     pub async fn pending(&self, xid: Xid) -> sqlx::Result<Vec<String>> {
         self.standing().await?;
+        let steps = self.pending_steps(xid).await?;
         let (wire, dialect) = (&mut *self.spare.line(), self.catalog.dialect);
         wire.pin(true);
         wire.script(if dialect.flavor() == Flavor::MySql {
@@ -230,7 +220,7 @@ impl Store {
         let statements = spell_all(wire, dialect, inverses.iter().collect()).await?;
         wire.script("ROLLBACK").await?;
         wire.pin(false);
-        Ok(statements)
+        Ok([statements, steps].concat())
     }
 }
 
@@ -241,4 +231,14 @@ fn keys(xid: Xid, branches: &[BranchRef]) -> Vec<RecordKey> {
 /// Not a stop: a newer service may take the job.
 fn unreadable(why: String) -> sqlx::Error {
     Error::new(ErrorKind::Config, why).into()
+}
+
+/// An error for the coordinator. A database's own message may quote row values.
+pub(crate) fn without_values(error: sqlx::Error) -> String {
+    match database_error(&error) {
+        Some(own) if !own.code().is_some_and(|code| code.starts_with("42")) => {
+            format!("the database answered with error {}", own.code().unwrap_or_default())
+        }
+        _ => error.to_string(),
+    }
 }

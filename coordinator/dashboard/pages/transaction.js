@@ -12,7 +12,7 @@ import { locksTable } from "./locks.js";
 import { forgetUndo, loadUndo, undoCards } from "./undo.js";
 
 /** @type {Record<Transaction["timeline"][number]["kind"], string>} */
-const EVENT_TONES = { began: "", branch: "info", committed: "good", rollback_decided: "warn", undone: "warn", rolled_back: "" };
+const EVENT_TONES = { began: "", branch: "info", committed: "good", confirmed: "good", rollback_decided: "warn", undone: "warn", rolled_back: "" };
 
 /**
  * For the causes that may come with no detail.
@@ -29,7 +29,7 @@ export async function transactionPage(visit) {
   /** @type {Transaction} */
   const transaction = await get(`transactions/${encodeURIComponent(visit.id)}`);
   const { state, held, locks, audit } = transaction;
-  const unfinished = state !== "committed" && state !== "rolled_back";
+  const unfinished = transaction.duration_ms == null;
   const needsAdmin = state === "stopped" || state === "in_doubt";
   if (needsAdmin && visit.session.role === "admin") loadUndo(transaction, visit);
   return () => [
@@ -57,7 +57,7 @@ export async function transactionPage(visit) {
  * @param {Transaction} transaction
  * @param {Visit} visit
  */
-function heading({ xid, name, state, branches, databases }, { session, refresh }) {
+function heading({ xid, name, state, branches, databases, parts }, { session, refresh }) {
   const after = () => {
     forgetUndo();
     refresh();
@@ -88,6 +88,16 @@ function heading({ xid, name, state, branches, databases }, { session, refresh }
       path: `transactions/${xid}/retry`,
       after,
     });
+  const stuck = parts.some((part) => part.step && (part.attempts > 0 || part.state === "no_service"));
+  const skip = () =>
+    confirmAction({
+      title: "Skip its newest unfinished step?",
+      preview: h("p", {}, "Its handler is not called again, and its record is deleted. Confirm or cancel it in the outside system yourself."),
+      verb: "Skip",
+      destructive: true,
+      path: `transactions/${xid}/skip`,
+      after,
+    });
   const undecided = (state === "open" || state === "in_doubt") && databases.length > 0;
   const admin = session.role === "admin";
   return h(
@@ -103,6 +113,7 @@ function heading({ xid, name, state, branches, databases }, { session, refresh }
       admin && state === "in_doubt" && h("button", { onclick: commit }, "Keep its writes…"),
       admin && undecided && h("button", { onclick: rollBack }, "Roll back…"),
       admin && (state === "stopped" || state === "rolling_back") && h("button", { onclick: retry }, "Retry…"),
+      admin && stuck && h("button", { onclick: skip }, "Skip step…"),
     ),
   );
 }
@@ -171,8 +182,10 @@ function timeline({ timeline: events }) {
 /** @param {Transaction} transaction */
 function parts({ parts }) {
   /** @param {Part} part */
-  const progress = ({ state, attempts, last_error, next_retry_in_ms, stop_reason }) => [
-    state === "no_service" && h("div", {}, "Start a service that wraps this database, and the rollback goes on."),
+  const progress = ({ step, state, attempts, last_error, next_retry_in_ms, stop_reason }) => [
+    state === "no_service" &&
+      h("div", {}, step ? "Start a service that has this handler." : "Start a service that wraps this database, and the rollback goes on."),
+    state === "waiting" && h("div", {}, "Its turn comes after a newer step's."),
     (stop_reason || last_error) && h("div", {}, sentence(stop_reason ?? last_error ?? "")),
     attempts > 0 && muted(plural(attempts, "failed attempt")),
     next_retry_in_ms != null && muted(`, next in ${duration(next_retry_in_ms)}`),

@@ -62,6 +62,10 @@ export function undoCards(transaction, visit) {
   if (!reading.undos.length) return [card(title, again, empty("There is nothing to undo."))];
   return reading.undos.map((undo) => {
     const part = transaction.parts.find(({ database }) => database.id === undo.database.id);
+    if (part?.step && !undo.error) {
+      const records = undo.statements.map(({ sql }) => h("article.inverse", {}, h("pre", {}, sql)));
+      return card(`Next in ${undo.database.label}`, again, records.length ? records : empty("Its try never began."));
+    }
     const stopped = part?.state === "stopped" || (part?.state === "in_doubt" && undo.conflicts > 0);
     const left = undo.total - undo.statements.length;
     const body = undo.error

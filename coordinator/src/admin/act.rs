@@ -94,7 +94,7 @@ async fn carry_out(
                 .or_else(|| parts.iter().find_map(|part| part.last_error.clone()))
                 .unwrap_or_else(|| "it is still running".into());
             return Err(Code::Pending
-                .because(format!("the action is recorded, but the rollback has not finished: {cause}")));
+                .because(format!("the action is recorded, but its phase two has not finished: {cause}")));
         }
         tokio::time::sleep(UNDO_POLL).await;
     }
@@ -126,6 +126,21 @@ pub async fn retry(
 ) -> Answer<Transaction> {
     let xid = xid.parse()?;
     carry_out(&admin, xid, None, Action::Retry(xid), why?.0).await
+}
+
+pub async fn skip(
+    _: AdminOnly,
+    State(admin): State<Admin>,
+    Path(xid): Path<String>,
+    why: Body<Justification>,
+) -> Answer<Transaction> {
+    let (xid, why) = (xid.parse()?, why?.0);
+    let stuck = admin.look(Role::Admin, move |view| view.stuck_step(xid)).await?;
+    let (handler, round) = stuck.ok_or_else(|| {
+        Code::Conflict.because(format!("transaction {xid} has no step that is failing or lacks a service"))
+    })?;
+    record(&admin, Action::Skip(xid, handler, round), why).await?;
+    Ok(Json(find(&admin, Role::Admin, xid).await?))
 }
 
 pub async fn commit(

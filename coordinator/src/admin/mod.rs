@@ -68,6 +68,7 @@ pub fn router(node: Handle, security: Security) -> anyhow::Result<Router> {
         .route("/transactions/{xid}/undo", get(read::undo))
         .route("/transactions/{xid}/rollback", post(act::roll_back))
         .route("/transactions/{xid}/retry", post(act::retry))
+        .route("/transactions/{xid}/skip", post(act::skip))
         .route("/transactions/{xid}/resolve", post(act::resolve))
         .route("/transactions/{xid}/commit", post(act::commit))
         .route("/locks", get(read::locks))

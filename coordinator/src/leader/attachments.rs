@@ -6,7 +6,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rescind_proto::{Attach, Describe, Detach, client_message::Body as Request, refusal::Code, work};
+use rescind_proto::{
+    Attach, Describe, Detach, STEP_ROLE, client_message::Body as Request, refusal::Code, work,
+};
 
 use super::{
     AttachmentReport, Caller, Leader, Sequel, SessionId,
@@ -260,13 +262,27 @@ impl Leader {
             let serves = self.attachments.all.get(&id).is_some_and(|offer| offer.serves(state, *database));
             let has_discards =
                 state.databases[*database].discards.get(role).is_some_and(|queue| queue.done < through);
-            if serves && (has_discards || self.work.has_undos(*database, role, *session)) {
+            let has_undos = self.work.has_undos(*database, role, *session);
+            if serves && (has_discards || has_undos || role == STEP_ROLE && self.awaits_turn(state, &id)) {
                 self.attachments.drains.push((caller, id, through));
             } else {
                 self.attachments.all.remove(&id);
                 self.done(caller);
             }
         }
+    }
+
+    /// Whether steps that only this stream could finish wait for newer ones, which are making headway.
+    fn awaits_turn(&self, state: &State, leaving: &AttachmentId) -> bool {
+        let offers = |handler| {
+            let all = self.attachments.all.iter();
+            all.filter(move |(id, offer)| id.0 == handler && offer.serves(state, handler)).count()
+        };
+        let mut waiting = (state.transactions.iter())
+            .filter(|(_, found)| found.is_decided() && found.steps.contains(&leaving.0))
+            .filter_map(|(&xid, found)| Some((xid, *found.steps.last()?)));
+        offers(leaving.0) == 1
+            && waiting.any(|(xid, next)| self.undo_progress(xid, next).failures == 0 && offers(next) > 0)
     }
 
     /// Every stream's offers to work on a database.

@@ -19,7 +19,7 @@ const FIRST_RETRY_MS: u64 = 50;
 const LAST_RETRY_MS: u64 = 5000;
 const WORK_TIMEOUT_MS: u64 = 60_000;
 const DESCRIBE_TIMEOUT_MS: u64 = 5000;
-const MAX_UNDOS_PER_LANE: usize = 128;
+const MAX_UNDOS_PER_QUEUE: usize = 128;
 const MAX_DISCARD_RECORDS: usize = 1000;
 
 pub(super) enum Job {
@@ -28,6 +28,7 @@ pub(super) enum Job {
         xid: Xid,
         round: u32,
         left: usize,
+        queue: usize,
     },
     Discard {
         through: u64,
@@ -57,12 +58,18 @@ struct Assignment {
 /// One role's work in one database.
 #[derive(Default)]
 struct Lane {
-    /// Each with the round for which it was queued.
-    undos: VecDeque<(Xid, u32)>,
-    undos_running: usize,
+    /// First attempts, and those that follow a failure, so that work which keeps hanging holds up no other.
+    undos: [Queue; 2],
     is_discarding: bool,
     discard_failures: u32,
     discard_at_ms: u64,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Each with the round for which it was queued.
+    waiting: VecDeque<(Xid, u32)>,
+    running: usize,
 }
 
 fn back_off_ms(failures: u32) -> u64 {
@@ -70,14 +77,16 @@ fn back_off_ms(failures: u32) -> u64 {
 }
 
 fn due_part(state: &State, xid: Xid, database: DatabaseId) -> Option<&Part> {
-    let transaction = state.transactions.get(&xid).filter(|found| found.status == Status::RolledBack)?;
-    transaction.part(database).filter(|part| part.is_due())
+    let transaction = state.transactions.get(&xid).filter(|found| found.is_decided())?;
+    transaction.part(database).filter(|part| part.is_due() && !transaction.holds_back(part))
 }
 
 impl Dispatcher {
     /// Whether a role has undos that wait for a stream, or that this stream is working on.
     pub(super) fn has_undos(&self, database: DatabaseId, role: &str, session: SessionId) -> bool {
-        self.lanes.get(&(database, role.to_owned())).is_some_and(|lane| !lane.undos.is_empty())
+        self.lanes
+            .get(&(database, role.to_owned()))
+            .is_some_and(|lane| lane.undos.iter().any(|queue| !queue.waiting.is_empty()))
             || self
                 .assigned
                 .values()
@@ -104,39 +113,53 @@ impl Leader {
 
     pub(super) fn undo_due(&mut self, state: &State, xid: Xid, database: DatabaseId) {
         let Some(part) = due_part(state, xid, database) else { return };
-        if let Some(at_ms) = self.work.progress.entry((xid, database)).or_default().retry_at_ms.take() {
+        let progress = self.work.progress.entry((xid, database)).or_default();
+        let queue = usize::from(progress.failures > 0);
+        if let Some(at_ms) = progress.retry_at_ms.take() {
             self.work.retries.remove(&(at_ms, xid, database));
         }
         let role = part.next_role().unwrap_or_default();
-        self.work.lane(database, role).undos.push_back((xid, part.round));
+        self.work.lane(database, role).undos[queue].waiting.push_back((xid, part.round));
         self.dispatch(state, database, role);
     }
 
     /// Sends a lane's undos, as far as it has room and a stream to take them.
     pub(super) fn dispatch(&mut self, state: &State, database: DatabaseId, role: &str) {
+        (0..2).for_each(|queue| self.dispatch_queue(state, database, role, queue));
+    }
+
+    fn dispatch_queue(&mut self, state: &State, database: DatabaseId, role: &str, queue: usize) {
         loop {
-            let lane = self.work.lane(database, role);
-            let Some(&(xid, round)) = lane.undos.front().filter(|_| lane.undos_running < MAX_UNDOS_PER_LANE)
+            let undos = &mut self.work.lane(database, role).undos[queue];
+            let Some(&(xid, round)) = undos.waiting.front().filter(|_| undos.running < MAX_UNDOS_PER_QUEUE)
             else {
                 return;
             };
             let Some(part) = due_part(state, xid, database).filter(|part| part.round == round) else {
-                lane.undos.pop_front();
+                undos.waiting.pop_front();
                 continue;
             };
             let Some(session) = self.attachments.pick(state, database, role) else { return };
-            lane.undos.pop_front();
-            lane.undos_running += 1;
+            undos.waiting.pop_front();
+            undos.running += 1;
             self.work.progress.entry((xid, database)).or_default().running = true;
             let (on_conflict, fingerprint) = match &part.resolution {
                 Resolution::Stop => (OnConflict::Stop, Vec::new()),
                 Resolution::KeepCurrent => (OnConflict::KeepCurrent, Vec::new()),
                 Resolution::Restore(fingerprint) => (OnConflict::Restore, fingerprint.clone()),
             };
-            let (branches, trace_id) = (part.next_run(), state.transactions[&xid].context.trace_id.clone());
-            let job = Job::Undo { xid, round, left: part.left - branches.len() };
-            let undo =
-                Undo { xid: Some(xid), branches, on_conflict: on_conflict.into(), fingerprint, trace_id };
+            let transaction = &state.transactions[&xid];
+            let (branches, trace_id) = (part.next_run(), transaction.context.trace_id.clone());
+            let committed = transaction.status == Status::Committed;
+            let job = Job::Undo { xid, round, left: part.left - branches.len(), queue };
+            let undo = Undo {
+                xid: Some(xid),
+                branches,
+                on_conflict: on_conflict.into(),
+                fingerprint,
+                trace_id,
+                committed,
+            };
             self.assign(state, session, database, role.to_owned(), job, work::Job::Undo(undo));
         }
     }
@@ -217,10 +240,13 @@ impl Leader {
             _ => "the service's answer did not fit the job".to_owned(),
         };
         match (job, result) {
-            (Job::Undo { xid, round, left }, result) => {
-                self.work.lane(database, &role).undos_running -= 1;
+            (Job::Undo { xid, round, left, queue }, result) => {
+                self.work.lane(database, &role).undos[queue].running -= 1;
                 if let Some(progress) = self.work.progress.get_mut(&(xid, database)) {
                     progress.running = false;
+                    if matches!(result, Some(Worked::Finished(_))) {
+                        (progress.failures, progress.last_error) = (0, None);
+                    }
                 }
                 match result {
                     Some(Worked::Finished(_)) => {

@@ -31,6 +31,8 @@ pub enum Action {
     Retry(Xid),
     /// Goes on with a stopped rollback, or rolls back a transaction in doubt.
     Resolve(Xid, DatabaseId, Resolution),
+    /// Gives up on the step that this handler had in this round.
+    Skip(Xid, DatabaseId, u32),
     Abandon(DatabaseId),
     /// Only records something that was done outside the state, such as adding a node.
     Note {
@@ -66,6 +68,7 @@ impl Action {
             Self::Retry(_) => "retry",
             Self::Resolve(_, _, Resolution::Restore(_)) => "restore",
             Self::Resolve(..) => "keep_current",
+            Self::Skip(..) => "skip",
             Self::Abandon(_) => "abandon",
             Self::Note { action, .. } => action,
         }
@@ -73,7 +76,11 @@ impl Action {
 
     pub fn xid(&self) -> Option<Xid> {
         match *self {
-            Self::RollBack(xid) | Self::Commit(xid) | Self::Retry(xid) | Self::Resolve(xid, ..) => Some(xid),
+            Self::RollBack(xid)
+            | Self::Commit(xid)
+            | Self::Retry(xid)
+            | Self::Resolve(xid, ..)
+            | Self::Skip(xid, ..) => Some(xid),
             Self::Abandon(_) | Self::Note { .. } => None,
         }
     }
@@ -125,8 +132,11 @@ fn act(state: &mut State, action: &Action, effects: &mut Vec<Effect>) -> Result<
             (
                 xid,
                 resumed.filter(|&resumed| resumed).count() > 0,
-                "only an unfinished rollback can be retried",
+                "only an unfinished rollback or step can be retried",
             )
+        }
+        Action::Skip(xid, handler, round) => {
+            (xid, state.skip(xid, handler, round, effects), "its step has moved on; look at it again")
         }
         Action::Resolve(xid, database, ref resolution) => {
             let awaits_admin = state.transactions.get(&xid).is_some_and(|found| {

@@ -3,8 +3,8 @@
 use rescind_proto::{Blocker, Cause, Context, LockSet, Outcome, Refusal, Xid, outcome, refusal::Code};
 
 use super::{
-    Answer, Branch, DatabaseId, Effect, Key, RECENT_TRANSACTIONS, RETENTION_MS, Registration, State, Status,
-    Transaction, outcomes::Ending, refusal,
+    Answer, Branch, DatabaseId, Effect, Key, Part, RECENT_TRANSACTIONS, RETENTION_MS, Registration, State,
+    Status, Transaction, outcomes::Ending, refusal,
 };
 
 impl State {
@@ -82,14 +82,16 @@ impl State {
         tables.dedup();
         locks.retain_mut(|set| self.take_new_keys(xid, database, set));
         let registered_at_ms = self.now_ms;
-        let part = self.open(context).enter(database);
+        let transaction = self.open(context);
+        let part = transaction.enter(database);
         part.lock_count += locks.iter().map(|set| set.keys.len()).sum::<usize>();
         if part.locks.is_empty() {
             part.locks = locks;
         } else {
             part.locks.append(&mut locks);
         }
-        if branch.is_some_and(|reference| part.add(Branch { reference, service, registered_at_ms, tables })) {
+        let branch = branch.map(|reference| Branch { reference, service, registered_at_ms, tables });
+        if branch.is_some_and(|branch| transaction.add(database, branch)) {
             self.totals.branches += 1;
         }
         Answer::Done
@@ -174,8 +176,9 @@ impl State {
         transaction.decided_at_ms = Some(self.now_ms);
         self.totals.count_decision(transaction, self.now_ms);
         effects.push(Effect::Decided(xid));
-        for part in &transaction.parts {
-            if transaction.status == Status::Committed {
+        for part in &mut transaction.parts {
+            if transaction.status == Status::Committed && !part.is_step() {
+                part.left = 0;
                 for branch in &part.branches {
                     self.databases[part.database].discard(xid, &branch.reference);
                 }
@@ -190,7 +193,7 @@ impl State {
     pub(super) fn wind_down(&mut self, xid: Xid, effects: &mut Vec<Effect>) {
         let transaction = self.transactions.get_mut(&xid).expect("only a recorded transaction winds down");
         let is_committed = transaction.status == Status::Committed;
-        for part in transaction.parts.iter_mut().filter(|part| is_committed || part.left == 0) {
+        for part in transaction.parts.iter_mut().filter(|part| part.left == 0) {
             self.databases[part.database].unsettled.remove(&xid);
             for set in std::mem::take(&mut part.locks) {
                 for &hash in &set.keys {
@@ -199,10 +202,11 @@ impl State {
                 effects.push(Effect::Freed(part.database, set.keys));
             }
         }
-        if !is_committed && !transaction.parts.iter().any(super::Part::is_due) {
+        let had_work = !is_committed || transaction.parts.iter().any(Part::is_step);
+        if had_work && !transaction.parts.iter().any(Part::is_due) {
             effects.push(Effect::Settled(xid));
         }
-        if is_committed || transaction.parts.iter().all(|part| part.left == 0) {
+        if transaction.parts.iter().all(|part| part.left == 0) {
             effects.extend((!transaction.context.trace_id.is_empty()).then_some(Effect::Traced(xid)));
             self.retire(xid);
         }

@@ -23,6 +23,8 @@ pub struct Transaction {
     pub finished_at_ms: Option<u64>,
     /// One for each database, in order of first use.
     pub parts: Vec<Part>,
+    /// The handler of each step that is not finished, oldest first. Only the last one's phase two may run.
+    pub steps: Vec<DatabaseId>,
 }
 
 /// The decision, which is made once.
@@ -36,13 +38,13 @@ pub enum Status {
     RolledBack,
 }
 
-/// What a transaction did in one database.
+/// What a transaction did in one database, or with one step's handler.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Part {
     pub database: DatabaseId,
     /// In order of registration.
     pub branches: Vec<Branch>,
-    /// How many of the oldest branches are not undone.
+    /// How many of the oldest branches are not undone. After a commit, only steps are left.
     pub left: usize,
     /// What it holds now. A key appears again only in a stronger mode.
     pub locks: Vec<LockSet>,
@@ -90,6 +92,7 @@ impl Transaction {
             decided_at_ms: None,
             finished_at_ms: None,
             parts: Vec::with_capacity(2),
+            steps: Vec::new(),
         })
     }
 
@@ -112,6 +115,23 @@ impl Transaction {
         self.part_mut(database).expect("it was just added")
     }
 
+    /// Adds a branch that is not yet known, and says whether it did.
+    pub(super) fn add(&mut self, database: DatabaseId, branch: Branch) -> bool {
+        let is_step = branch.reference.is_step();
+        let is_new = self.enter(database).add(branch);
+        self.steps.extend((is_new && is_step).then_some(database));
+        is_new
+    }
+
+    pub fn is_decided(&self) -> bool {
+        matches!(self.status, Status::Committed | Status::RolledBack)
+    }
+
+    /// Whether a part's phase two must wait for a newer step's.
+    pub fn holds_back(&self, part: &Part) -> bool {
+        part.is_step() && self.steps.last() != Some(&part.database)
+    }
+
     /// What a service that asks is told.
     pub fn outcome(&self) -> Outcome {
         let stop_reason = self.parts.iter().find_map(|part| part.stopped.as_ref());
@@ -128,7 +148,12 @@ impl Transaction {
 }
 
 impl Part {
-    /// Whether a rollback has work here that needs no admin.
+    /// Whether its branches are steps, and its database stands for their handler.
+    pub fn is_step(&self) -> bool {
+        self.branches.first().is_some_and(|branch| branch.reference.is_step())
+    }
+
+    /// Whether phase two has work here that needs no admin.
     pub fn is_due(&self) -> bool {
         self.left > 0 && self.stopped.is_none()
     }
@@ -138,14 +163,15 @@ impl Part {
         self.branches[..self.left].last().map(|branch| branch.reference.role.as_str())
     }
 
-    /// The branches that are undone next, in one local transaction: one role's, newest first.
+    /// The branches that are undone next, in one local transaction: one role's, newest first, or one step.
     pub fn next_run(&self) -> Vec<BranchRef> {
-        let newest_first = self.branches[..self.left].iter().rev().map(|branch| &branch.reference);
+        let most = if self.is_step() { 1 } else { self.left };
+        let newest_first = self.branches[..self.left].iter().rev().take(most).map(|branch| &branch.reference);
         newest_first.take_while(|branch| Some(branch.role.as_str()) == self.next_role()).cloned().collect()
     }
 
     /// Adds a branch that is not yet known, and says whether it did.
-    pub(super) fn add(&mut self, branch: Branch) -> bool {
+    fn add(&mut self, branch: Branch) -> bool {
         let is_new = self.branch_ids.insert(branch.reference.id);
         if is_new {
             self.branches.reserve_exact(usize::from(self.branches.is_empty()));

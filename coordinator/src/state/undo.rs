@@ -1,14 +1,13 @@
-//! Phase two of a rollback: each database's progress, its stops, and what an admin can do about them.
+//! Phase two of a rollback or a step: each database's progress, its stops, and what an admin can do about them.
 
 use rescind_proto::{Xid, cause::Kind};
 
-use super::{DatabaseId, Effect, Part, Resolution, State, Status, cause};
+use super::{DatabaseId, Effect, Part, Resolution, State, cause};
 
 impl State {
-    /// The part of a transaction that is rolling back, if it has branches left.
+    /// The part of a decided transaction, if it has branches left.
     fn undoing(&mut self, xid: Xid, database: DatabaseId) -> Option<&mut Part> {
-        let transaction =
-            self.transactions.get_mut(&xid).filter(|found| found.status == Status::RolledBack)?;
+        let transaction = self.transactions.get_mut(&xid).filter(|found| found.is_decided())?;
         transaction.part_mut(database).filter(|part| part.left > 0)
     }
 
@@ -25,17 +24,44 @@ impl State {
         if part.round != round || part.left <= left {
             return;
         }
+        let steps_done = if part.is_step() { part.left - left } else { 0 };
         part.left = left;
         part.round += 1;
         part.stopped = None;
         // The admin saw only the run that is now undone.
         part.resolution = Resolution::Stop;
-        if left > 0 {
+        part.undone_at_ms = (left == 0).then_some(now_ms);
+        if steps_done > 0 {
+            self.end_steps(xid, database, steps_done, effects);
+        } else if left > 0 {
             effects.push(Effect::UndoDue(xid, database));
-        } else {
-            part.undone_at_ms = Some(now_ms);
+        }
+        if left == 0 {
             self.wind_down(xid, effects);
         }
+    }
+
+    /// Takes a handler's newest steps off the transaction's list, and gives the next step its turn.
+    fn end_steps(&mut self, xid: Xid, handler: DatabaseId, count: usize, effects: &mut Vec<Effect>) {
+        let steps = &mut self.transactions.get_mut(&xid).expect("it had steps left").steps;
+        let had_turn = steps.last() == Some(&handler);
+        for _ in 0..count {
+            steps.remove(steps.iter().rposition(|&step| step == handler).expect("every step is listed"));
+        }
+        effects.extend(steps.last().filter(|_| had_turn).map(|&next| Effect::UndoDue(xid, next)));
+    }
+
+    /// Gives up on a handler's newest step, if that is still in this round, and says whether it did.
+    pub fn skip(&mut self, xid: Xid, handler: DatabaseId, round: u32, effects: &mut Vec<Effect>) -> bool {
+        let Some(part) = self.undoing(xid, handler).filter(|part| part.is_step() && part.round == round)
+        else {
+            return false;
+        };
+        let left = part.left - 1;
+        let step = part.branches[left].reference.clone();
+        self.databases[handler].discard(xid, &step);
+        self.undone(xid, handler, round, left, effects);
+        true
     }
 
     pub(super) fn stop(

@@ -6,6 +6,7 @@ mod browser;
 mod cli;
 mod metrics;
 mod scale;
+mod steps;
 
 use std::{process::Stdio, time::Duration};
 

@@ -239,6 +239,7 @@ pub enum EventKind {
     Began,
     Branch,
     Committed,
+    Confirmed,
     RollbackDecided,
     Undone,
     RolledBack,
@@ -248,6 +249,8 @@ pub enum EventKind {
 #[derive(Serialize, Deserialize)]
 pub struct Part {
     pub database: DatabaseName,
+    /// Whether `database` stands for a step's handler.
+    pub step: bool,
     pub state: PartState,
     pub attempts: u32,
     pub last_error: Option<String>,
@@ -262,6 +265,9 @@ pub enum PartState {
     InDoubt,
     Committed,
     Undoing,
+    Confirming,
+    /// A step whose turn comes after a newer one's.
+    Waiting,
     NoService,
     Stopped,
     /// Restored, or abandoned by an admin.

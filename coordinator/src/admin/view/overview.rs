@@ -67,7 +67,7 @@ impl View<'_> {
                     let kind = match self.part_state(transaction, part) {
                         PartState::Stopped => ConcernKind::Stopped,
                         PartState::NoService => ConcernKind::NoService,
-                        PartState::Undoing if failures() > 0 => ConcernKind::Retrying,
+                        PartState::Undoing | PartState::Confirming if failures() > 0 => ConcernKind::Retrying,
                         _ => return None,
                     };
                     Some((kind, Some(part)))
@@ -90,6 +90,7 @@ impl View<'_> {
         let shown = self.part(transaction, part);
         let label = shown.database.label;
         match (kind, part.next_role().unwrap_or_default()) {
+            (ConcernKind::NoService, _) if shown.step => format!("it waits for a service that has {label}"),
             (ConcernKind::NoService, "") => format!("its rollback waits for a service to attach {label}"),
             (ConcernKind::NoService, role) => {
                 format!("its rollback waits for a service to attach {label} as {role}")
@@ -122,7 +123,7 @@ impl View<'_> {
                 let database = &mut databases[part.database.0 as usize];
                 database.transactions += 1;
                 database.locks += part.lock_count;
-                database.awaiting_undo += usize::from(transaction.status == Status::RolledBack);
+                database.awaiting_undo += usize::from(transaction.is_decided());
             }
         }
         let mut instances = BTreeMap::new();

@@ -119,7 +119,12 @@ impl View<'_> {
                 }
                 event(EventKind::Branch, branch.registered_at_ms, detail)
             }));
-            events.extend(part.undone_at_ms.map(|at_ms| event(EventKind::Undone, at_ms, label.clone())));
+            let kind = if transaction.status == Status::Committed {
+                EventKind::Confirmed
+            } else {
+                EventKind::Undone
+            };
+            events.extend(part.undone_at_ms.map(|at_ms| event(kind, at_ms, label.clone())));
         }
         let decided_at_ms = transaction.decided_at_ms;
         if transaction.status == Status::RolledBack {
@@ -138,11 +143,13 @@ impl View<'_> {
         match transaction.status {
             Status::InDoubt if part.left > 0 => PartState::InDoubt,
             Status::Open | Status::InDoubt => PartState::Undecided,
-            Status::Committed => PartState::Committed,
+            Status::Committed if part.left == 0 => PartState::Committed,
             Status::RolledBack if part.left == 0 => PartState::Finished,
             Status::RolledBack if part.stopped.is_some() => PartState::Stopped,
-            Status::RolledBack if self.is_served(part.database, part.next_role()) => PartState::Undoing,
-            Status::RolledBack => PartState::NoService,
+            _ if !self.is_served(part.database, part.next_role()) => PartState::NoService,
+            _ if transaction.holds_back(part) => PartState::Waiting,
+            Status::Committed => PartState::Confirming,
+            Status::RolledBack => PartState::Undoing,
         }
     }
 
@@ -150,12 +157,21 @@ impl View<'_> {
         let progress = self.leader.undo_progress(transaction.xid(), part.database);
         model::Part {
             database: self.database_name(part.database),
+            step: part.is_step(),
             state: self.part_state(transaction, part),
             attempts: progress.failures,
             last_error: progress.last_error,
             next_retry_in_ms: progress.retry_at_ms.map(|at_ms| at_ms.saturating_sub(self.now_ms)),
             stop_reason: part.stopped.clone(),
         }
+    }
+
+    /// The handler and round of the step whose turn it is, if that is failing or has no service.
+    pub fn stuck_step(&self, xid: Xid) -> Option<(state::DatabaseId, u32)> {
+        let transaction = self.state.transactions.get(&xid).filter(|found| found.is_decided())?;
+        let part = transaction.part(*transaction.steps.last()?)?;
+        let shown = self.part(transaction, part);
+        (shown.attempts > 0 || shown.state == PartState::NoService).then_some((part.database, part.round))
     }
 
     /// Newest first.
@@ -170,7 +186,7 @@ impl View<'_> {
         let label = |id| &self.state.databases[id].label;
         let subject = match &command.action {
             Action::RollBack(_) | Action::Commit(_) | Action::Retry(_) => entry.name.clone(),
-            Action::Resolve(_, database, _) => {
+            Action::Resolve(_, database, _) | Action::Skip(_, database, _) => {
                 format!("{} in {}", entry.name, label(*database)).trim().to_owned()
             }
             Action::Abandon(database) => label(*database).clone(),

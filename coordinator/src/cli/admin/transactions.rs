@@ -21,8 +21,10 @@ pub enum Command {
     },
     /// Roll back a transaction that is open or in doubt
     Rollback(Target),
-    /// Run an unfinished rollback again now
+    /// Run an unfinished rollback or step again now
     Retry(Target),
+    /// Give up on a confirm or cancel that keeps failing, once you have done its work by hand
+    Skip(Target),
     /// Settle a stopped rollback, and wait until it is done
     Resolve(Resolve),
     /// Keep the writes of a transaction that is in doubt
@@ -63,6 +65,10 @@ impl Command {
             Self::Resolve(resolve) => return resolve.run(console).await,
             Self::Rollback(target) => ("rollback", target),
             Self::Retry(target) => ("retry", target),
+            Self::Skip(target) => {
+                console.confirm("Leave its step neither confirmed nor cancelled, and delete the record?")?;
+                ("skip", target)
+            }
             Self::Commit(target) => {
                 console.confirm("Keep its writes, and delete its undo records?")?;
                 ("commit", target)
