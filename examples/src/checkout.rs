@@ -6,13 +6,14 @@ use anyhow::{Result, ensure};
 
 use crate::store::Store;
 
+#[derive(Clone)]
 pub struct Shop {
     pub orders: Store,
     pub stock: Store,
     pub accounts: Store,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct Order {
     pub id: i64,
     pub customer: i64,

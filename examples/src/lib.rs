@@ -20,7 +20,7 @@ pub use crate::{
 #[derive(clap::Args)]
 #[command(
     after_help = "With no addresses it uses a coordinator of its own and temporary SQLite files. In a database \
-                        that you name, it creates demo_orders, demo_stock or demo_accounts, and adds rows of its own."
+                        that you name, it creates tables named demo_*, and adds rows of its own."
 )]
 pub struct Addresses {
     /// A running coordinator's nodes

@@ -8,18 +8,21 @@ use sqlx::{
     sqlite::{SqliteConnectOptions, SqliteJournalMode},
 };
 
+#[derive(Clone)]
 pub enum Store {
     Postgres(PgPool),
     MySql(MySqlPool),
     Sqlite(SqlitePool),
 }
 
+/// Gives the work a [`Store`]'s pool, as its own type.
+#[macro_export]
 macro_rules! with_pool {
     ($store:expr, $pool:ident => $work:expr) => {
         match $store {
-            Store::Postgres($pool) => $work,
-            Store::MySql($pool) => $work,
-            Store::Sqlite($pool) => $work,
+            $crate::Store::Postgres($pool) => $work,
+            $crate::Store::MySql($pool) => $work,
+            $crate::Store::Sqlite($pool) => $work,
         }
     };
 }

@@ -37,8 +37,8 @@ async fn plays_on_servers_again_and_again(engine: Engine) {
         let played = run_program("shop", &flags, "").await;
         assert!(played.ok, "{played:?}");
     }
-    assert_eq!(second.rows("select quantity from demo_stock order by id").await, "8, 0, 8, 0");
-    assert_eq!(first.number("select count(*) from demo_orders").await, 4);
+    assert_eq!(second.rows("select quantity from demo_stock order by id").await, "8, 0, 6, 8, 0, 6");
+    assert_eq!(first.number("select count(*) from demo_orders").await, 10);
 }
 
 #[tokio::test]

@@ -175,10 +175,15 @@ fn read(path: &str) -> String {
 fn the_readme_and_the_guide_quote_code_that_is_compiled() {
     let squeeze = |text: &str| text.split_whitespace().collect::<String>();
     let shop = ["order", "stock", "account"].map(|name| format!("examples/src/bin/shop-services/{name}.rs"));
-    let others = ["examples/src/bin/readme.rs", "tests/e2e/services/own_tests.rs"];
+    let others = [
+        "examples/src/bin/readme.rs",
+        "examples/src/bin/shop/till.rs",
+        "tests/e2e/steps/endings.rs",
+        "tests/e2e/services/own_tests.rs",
+    ];
     let compiled: String =
         shop.iter().map(String::as_str).chain(others).map(|path| squeeze(&read(path))).collect();
-    for page in ["README.md", "docs/guide.md"] {
+    for page in ["README.md", "docs/guide.md", "docs/steps.md"] {
         let text = read(page);
         let blocks: Vec<_> =
             text.split("```rust\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();

@@ -91,20 +91,25 @@ async fn steps_end_newest_first_across_handlers_databases_and_services() {
     }
 }
 
+impl Provider {
+    async fn book(self, id: StepId, seat: String) -> Result<String> {
+        self.attempt(id, seat).await
+    }
+
+    async fn unbook(self, id: StepId, seat: String, booking: Option<String>) -> Result<()> {
+        self.cancel(id, seat, booking).await
+    }
+}
+
 #[tokio::test]
 async fn a_compensation_runs_only_for_a_rollback_or_a_failed_action() {
     let till = Till::<Sqlite>::open(Engine::Sqlite, LONG).await;
-    let (doer, undoer) = (till.provider.clone(), till.provider.clone());
-    let book = till.service.pool.compensated(
+    let (airline, airline_too) = (till.provider.clone(), till.provider.clone());
+    let pool = &till.service.pool;
+    let book = pool.compensated(
         "book",
-        move |id, input: String| {
-            let provider = doer.clone();
-            async move { provider.attempt(id, input).await }
-        },
-        move |id, input, output| {
-            let provider = undoer.clone();
-            async move { provider.cancel(id, input, output).await }
-        },
+        move |id, seat: String| airline.clone().book(id, seat),
+        move |id, seat, booking| airline_too.clone().unbook(id, seat, booking),
     );
     let (book, rescind) = (book.unwrap(), &till.service.rescind);
     tried(rescind, &[(&book, "a")]).await.commit().await.unwrap();

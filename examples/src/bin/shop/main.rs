@@ -1,6 +1,9 @@
 //! A shop whose checkout spans three databases: orders, stock and accounts.
 
+mod provider;
 mod scenes;
+mod till;
+mod till_scenes;
 mod traffic;
 
 use anyhow::Result;
@@ -8,7 +11,7 @@ use clap::Parser;
 use rescind::WrapOptions;
 use rescind_examples::{Addresses, Demo};
 
-/// Plays three checkouts across three databases, and checks the rows.
+/// Plays checkouts across three databases and a payment provider, and checks the rows.
 #[derive(Parser)]
 struct Options {
     /// Afterwards keep the shop busy, with one stopped rollback to repair in the dashboard

@@ -1,4 +1,4 @@
-//! The three stories that the demo tells. Each reads the rows back, and fails if they are wrong.
+//! The stories that need only SQL. Each reads the rows back, and fails if they are wrong.
 
 use std::{pin::pin, time::Duration};
 
@@ -14,6 +14,7 @@ pub async fn play(rescind: &Rescind, shop: &Shop) -> Result<()> {
     commits(rescind, shop, catalogue.new_order(rich, lamp, 2)).await?;
     rolls_back(rescind, shop, catalogue.new_order(poor, lamp, 3)).await?;
     races(rescind, shop, catalogue.new_order(poor, clock, 1), catalogue.new_order(rich, clock, 1)).await?;
+    crate::till_scenes::play(rescind, shop, &catalogue).await?;
     println!("\nEvery row is as it should be.");
     Ok(())
 }

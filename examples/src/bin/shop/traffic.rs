@@ -50,7 +50,7 @@ async fn stop_a_rollback(rescind: &Rescind, shop: &Shop, catalogue: &Catalogue<'
     match transaction.rollback().await {
         Err(error) if error.kind() == ErrorKind::DirtyWrite => {
             println!(
-                "\n4. A script that bypassed Rescind set item {item} to 120 in the middle of a checkout."
+                "\n8. A script that bypassed Rescind set item {item} to 120 in the middle of a checkout."
             );
             println!("   Its rollback would erase that, so {xid} has stopped, and waits for you.");
             Ok(item)
