@@ -4,7 +4,7 @@ use std::{process::Stdio, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use rescind::{
-    Error, ErrorKind, Rescind, TransactionOptions,
+    Error, ErrorKind, Participant, Rescind, TransactionOptions,
     failpoint::{self, Point},
 };
 use rescind_tests::PATIENCE;
@@ -33,6 +33,10 @@ pub enum Order {
     GoOn,
     /// Post an entry to the last database, as a participant.
     Join { context: String, entry: Entry },
+    /// Register the step that credits the last database.
+    RegisterStep,
+    /// Run that step, as a participant.
+    RunStep { context: String, transfer: i64 },
     /// Post an entry to each database as one transaction, and then commit unless `declined`.
     Transfer { entries: [(usize, Entry); 2], declined: bool },
 }
@@ -156,6 +160,7 @@ pub async fn serve(Setup { coordinator, urls }: Setup) -> Result<()> {
     tell(&News::Ready);
 
     let (mut orders, mut halt) = (BufReader::new(tokio::io::stdin()).lines(), None);
+    let mut step = None;
     while let Some(line) = orders.next_line().await? {
         let (rescind, books) = (rescind.clone(), books.clone());
         match serde_json::from_str(&line)? {
@@ -170,12 +175,19 @@ pub async fn serve(Setup { coordinator, urls }: Setup) -> Result<()> {
                 tell(&News::Ready);
             }
             Order::GoOn => drop(halt.take()),
+            Order::RegisterStep => {
+                step = Some(crate::scenarios::Holds::register(&rescind, &urls[urls.len() - 1]).await?);
+                tell(&News::Ready);
+            }
+            Order::RunStep { context, transfer } => {
+                let step = step.clone().context("no step is registered")?;
+                take_part(rescind.join(context)?, async move { step.run(transfer).await });
+            }
             Order::Join { context, entry } => {
-                let participant = rescind.join(context)?;
-                tokio::spawn(async move {
-                    let (result, reply) = participant.handle(books[books.len() - 1].post(entry)).await;
-                    tell(&News::Joined { reply, error: result.err().map(|error| error.to_string()) });
-                });
+                take_part(
+                    rescind.join(context)?,
+                    async move { Ok(books[books.len() - 1].post(entry).await?) },
+                );
             }
             Order::Transfer { entries, declined } => {
                 drop(tokio::spawn(transfer(rescind, books, entries, declined)))
@@ -183,6 +195,13 @@ pub async fn serve(Setup { coordinator, urls }: Setup) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn take_part(participant: Participant, work: impl Future<Output = Result<()>> + Send + 'static) {
+    tokio::spawn(async move {
+        let (result, reply) = participant.handle(work).await;
+        tell(&News::Joined { reply, error: result.err().map(|error| error.to_string()) });
+    });
 }
 
 async fn transfer(rescind: Rescind, books: Vec<Arc<dyn Book>>, entries: [(usize, Entry); 2], declined: bool) {
@@ -203,6 +222,6 @@ async fn transfer(rescind: Rescind, books: Vec<Arc<dyn Book>>, entries: [(usize,
     tell(&News::Told { transfer, told });
 }
 
-fn tell(news: &News) {
+pub fn tell(news: &News) {
     println!("{}", serde_json::to_string(news).expect("news is plain data"));
 }

@@ -4,6 +4,7 @@ mod coordinator;
 mod databases;
 mod services;
 mod standby;
+mod steps;
 mod transactions;
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use rescind::failpoint::Point;
 
 pub use self::coordinator::{LeaderFault, cluster_with_relays};
 use self::services::Harm;
+pub use self::steps::Holds;
 
 pub struct Scenario {
     pub name: String,
@@ -101,5 +103,6 @@ pub fn all() -> Vec<Scenario> {
             )
         },
     ]);
+    all.extend(steps::all());
     all
 }
