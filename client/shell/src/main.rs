@@ -2,6 +2,7 @@
 
 mod console;
 mod json;
+mod messages;
 mod options;
 mod schema;
 mod script;
@@ -56,12 +57,27 @@ async fn start(mut options: Options) -> Result<ExitCode> {
 }
 
 async fn run<DB: rescind::Database + Driver>(options: Options) -> Result<ExitCode> {
+    let (outbox, json) = (async || anyhow::Ok(options.wrapped::<DB>().await?.outbox()), options.json);
     match &options.command {
         Some(Command::Check) => return schema::check::<DB>(&options).await,
         Some(Command::Ddl { .. }) => {
             terminal::print(rescind::setup_sql::<DB>(&options.wrap_options()).trim_end())?
         }
         Some(Command::Tables { tables, all }) => schema::tables::<DB>(&options, tables, *all).await?,
+        Some(Command::Messages { topic, limit }) => {
+            messages::show(&outbox().await?, topic.as_deref(), *limit, json).await?
+        }
+        Some(Command::Resend { topic: Some(topic), .. }) => {
+            messages::report(outbox().await?.resend_topic(topic).await?, "resent", json)?
+        }
+        Some(Command::Resend { ids, .. }) => {
+            let outbox = outbox().await?;
+            messages::each(ids, async |id| outbox.resend(id).await, "resent", json).await?
+        }
+        Some(Command::Discard { ids }) => {
+            let outbox = outbox().await?;
+            messages::each(ids, async |id| outbox.discard(id).await, "discarded", json).await?
+        }
         None => {
             let mut session = Session::<DB>::open(&options).await?;
             let served = match options.json {

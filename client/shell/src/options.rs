@@ -2,12 +2,12 @@
 
 use anyhow::{Context, Result, bail};
 use clap::{Parser, Subcommand, ValueEnum};
-use rescind::{Limits, WrapOptions};
+use rescind::{Limits, Rescind, WrapOptions};
 use rescind_sql::Driver;
 use sqlx::{Connection, pool::PoolOptions};
 use tempfile::TempDir;
 
-/// Try SQL inside a Rescind global transaction, and prepare a database for Rescind.
+/// Try SQL inside a Rescind global transaction, prepare a database for Rescind, and resend its messages.
 ///
 /// With no --db, it opens a scratch SQLite database on a coordinator of its own.
 /// The coordinator's token and TLS settings come from the RESCIND_* variables, as in any service.
@@ -97,6 +97,30 @@ pub enum Command {
         #[arg(long, conflicts_with = "tables")]
         all: bool,
     },
+    /// Count each topic's messages, and list those that a relay gave up
+    Messages {
+        /// Only this topic
+        #[arg(long)]
+        topic: Option<String>,
+        /// The most messages to list
+        #[arg(long, value_name = "N", default_value_t = 20)]
+        limit: u32,
+    },
+    /// Start the schedule of given-up messages again
+    Resend {
+        /// The messages
+        #[arg(required_unless_present = "topic")]
+        ids: Vec<String>,
+        /// All of this topic's
+        #[arg(long, conflicts_with = "ids")]
+        topic: Option<String>,
+    },
+    /// Delete given-up messages
+    Discard {
+        /// The messages
+        #[arg(required = true)]
+        ids: Vec<String>,
+    },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -148,6 +172,11 @@ impl Options {
         }
         trial.close().await?;
         Ok(pool.connect_lazy(url)?)
+    }
+
+    /// For a subcommand that runs no transaction.
+    pub async fn wrapped<DB: rescind::Database + Driver>(&self) -> Result<rescind::Pool<DB>> {
+        Ok(Rescind::new(&self.coordinator)?.wrap_with(self.connect::<DB>().await?, self.wrap_options()))
     }
 
     pub fn wrap_options(&self) -> WrapOptions {

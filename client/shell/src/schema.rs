@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use rescind::Rescind;
+
 use rescind_sql::Driver;
 use serde_json::json;
 
@@ -37,8 +37,7 @@ pub async fn tables<DB: rescind::Database + Driver>(
     tables: &[String],
     all: bool,
 ) -> Result<()> {
-    let pool =
-        Rescind::new(&options.coordinator)?.wrap_with(options.connect::<DB>().await?, options.wrap_options());
+    let pool = options.wrapped::<DB>().await?;
     if all || !tables.is_empty() {
         pool.set_participating_tables(&tables.iter().map(String::as_str).collect::<Vec<_>>()).await?;
     }

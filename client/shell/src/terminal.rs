@@ -49,16 +49,26 @@ pub fn print_output(output: &Output) -> Result<()> {
     if output.rows.is_empty() {
         return print(format!("ok, {}", count(output.rows_affected, "row")));
     }
-    let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(output.columns.iter().map(|name| printable(name)));
-    table.add_rows(output.rows.iter().map(|row| {
+    let rows = output.rows.iter().map(|row| {
         row.iter().map(|cell| match cell {
             Value::Null => "NULL".to_owned(),
-            Value::String(text) => printable(text),
+            Value::String(text) => text.clone(),
             bytes => format!("x'{}'", bytes["hex"].as_str().unwrap_or_default()),
         })
-    }));
-    print(format!("{table}\n{}", count(output.rows.len() as u64, "row")))
+    });
+    print(format!("{}\n{}", table(&output.columns, rows), count(output.rows.len() as u64, "row")))
+}
+
+pub fn table(
+    header: impl IntoIterator<Item: AsRef<str>>,
+    rows: impl Iterator<Item: IntoIterator<Item = String>>,
+) -> Table {
+    let mut table = Table::new();
+    table
+        .load_preset(presets::ASCII_MARKDOWN)
+        .set_header(header.into_iter().map(|name| printable(name.as_ref())));
+    table.add_rows(rows.map(|row| row.into_iter().map(|cell| printable(&cell))));
+    table
 }
 
 pub fn count(number: u64, noun: &str) -> String {

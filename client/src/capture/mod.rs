@@ -9,6 +9,8 @@ mod order;
 mod orphans;
 mod predict;
 mod reach;
+mod shared_key;
+mod undecided;
 mod watch;
 
 use std::sync::Arc;
@@ -108,6 +110,8 @@ pub(crate) struct Statement<'a> {
     pub writes: &'a [Write],
     /// It is part of a global transaction.
     pub undoable: bool,
+    /// Its local transaction commits right after it.
+    pub lone: bool,
     pub hints: &'a mut Hints,
 }
 

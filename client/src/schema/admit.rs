@@ -1,6 +1,6 @@
 //! Whether a kind of write to a table can be seen and undone.
 
-use super::{DELETE, EVENT_NAMES, EntryKind, Events, Finding, INSERT, Site, Table, UPDATE};
+use super::{DEFAULTS, DELETE, EVENT_NAMES, EntryKind, Events, Finding, INSERT, Site, Table, UPDATE};
 use crate::{Error, ErrorKind, dialect::Result, undo::OWN_TABLES};
 
 fn inverse(events: Events) -> Events {
@@ -38,7 +38,7 @@ impl Site<'_> {
         if let Some(opaque) = &table.opaque {
             return Ok(vec![opaque.clone()]);
         }
-        if OWN_TABLES.contains(&table.name.table.as_str()) {
+        if OWN_TABLES.contains(&table.name.table.as_str()) && !crate::pool::runs_own_statement() {
             findings.push(table.finding("is Rescind's own", "leave it to Rescind"));
         }
         if table.key.is_none() {
@@ -55,50 +55,16 @@ impl Site<'_> {
             }
             findings.extend(self.unfit_counters(table));
         }
-        findings.extend(
-            self.trigger_objections(table, events, if undoable { inverse(events) } else { 0 }).await?,
-        );
-        if events & INSERT != 0 {
+        let undo = if undoable { inverse(events) } else { 0 };
+        findings.extend(self.trigger_objections(table, events, undo).await?);
+        if events & (INSERT | DEFAULTS) != 0 {
             findings.extend(self.harmful_call(&table.default_calls, false).await?);
             self.catalog.note_working(&table.default_calls);
         }
-        Ok(findings)
-    }
-
-    /// What is wrong with the triggers that a write with these events fires, or its undo with those.
-    pub async fn trigger_objections(
-        &mut self,
-        table: &Table,
-        events: Events,
-        undo: Events,
-    ) -> Result<Vec<Finding>> {
-        let (options, mut findings) = (&self.catalog.options, Vec::new());
-        let triggers = table.triggers.iter().filter(|one| one.events & (events | undo) != 0);
-        for trigger in triggers.filter(|one| !options.trigger_is_harmless(&table.name.table, &one.name)) {
-            let on_undo = trigger.events & undo != 0;
-            let sets_key =
-                table.columns_named(&trigger.body.stamps).iter().any(|c| table.key_columns().contains(c));
-            let reason = if let Some(harm) = trigger.body.harm {
-                harm.to_owned()
-            } else if on_undo && trigger.body.rejects {
-                "may reject the undo".into()
-            } else if on_undo && sets_key {
-                "sets the row's key, so the undo could not put the old one back".into()
-            } else if let Some(call) = self.harmful_call(&trigger.body.calls, on_undo).await? {
-                format!("calls {}, which {}", call.subject, call.reason)
-            } else {
-                self.catalog.note_working(&trigger.body.calls);
-                continue;
-            };
-            let remedy = format!(
-                "move that into statements, or if it may fire on the undo too, declare `harmless_trigger(\"{}\")`",
-                trigger.name
-            );
-            findings.push(Finding::new(
-                format!("trigger {} on {}", trigger.name, table.label),
-                reason,
-                remedy,
-            ));
+        // Every write runs these, so their functions are not read anew each time.
+        if (events | undo) & (INSERT | UPDATE) != 0 && !self.catalog.trusts(&table.row_calls, true) {
+            findings.extend(self.harmful_call(&table.row_calls, false).await?);
+            self.catalog.note_working(&table.row_calls);
         }
         Ok(findings)
     }
@@ -109,8 +75,7 @@ impl Site<'_> {
             let column = &table.columns[index];
             let mut indexes =
                 table.entries.iter().filter(|entry| !matches!(entry.kind, EntryKind::Unrestorable(_)));
-            if !column.exact_number || !column.not_null || column.generated || table.is_stamped(index, UPDATE)
-            {
+            if !column.exact_number || !column.not_null || column.generated || table.is_set(index, UPDATE) {
                 Some("is not a plain NOT NULL integer, or decimal of fixed scale")
             } else if column.entangled || indexes.any(|entry| entry.columns.contains(&index)) {
                 Some("is in a key, or in a constraint with other columns")

@@ -83,14 +83,16 @@ pub(crate) struct Standing {
 
 impl Standing {
     pub fn takes_part(&self, table: &Table) -> bool {
-        self.listed.is_empty() || self.listed.contains(&table.label)
+        self.listed.is_empty()
+            || self.listed.contains(&table.label)
+            || super::OWN_TABLES.contains(&&*table.name.table)
     }
 }
 
 pub(crate) struct Store {
     pub catalog: Catalog,
     pub log: Log,
-    pub(super) spare: Box<dyn Spare>,
+    pub(super) spare: Arc<dyn Spare>,
     set_up: OnceCell<()>,
     standing: Mutex<Option<Arc<Standing>>>,
     reading: tokio::sync::Mutex<()>,
@@ -100,6 +102,7 @@ pub(crate) struct Store {
 impl Store {
     pub fn new(dialect: &'static dyn Dialect, options: WrapOptions, spare: Box<dyn Spare>) -> Self {
         let (log, catalog) = (Log::new(dialect, &options), Catalog::new(dialect, options));
+        let spare = catalog.spare.get_or_init(|| spare.into()).clone();
         Self {
             catalog,
             log,
