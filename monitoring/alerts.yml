@@ -55,6 +55,13 @@ groups:
           summary: A rollback was decided {{ $value | humanizeDuration }} ago, and is still being tried
           description: Its database is probably down. `rescind status` gives the last error.
 
+      - alert: RescindConfirmSlow
+        expr: max by (job) (rescind_oldest_confirm_seconds) > 120
+        labels: { severity: warning }
+        annotations:
+          summary: A transaction committed {{ $value | humanizeDuration }} ago, and its steps are not finished
+          description: A handler is failing, or no service has it. `rescind status` gives the last error.
+
       - alert: RescindNodeUnreachable
         expr: max by (job) (rescind_raft_unreachable_nodes) > 0
         for: 2m

@@ -90,7 +90,8 @@ impl Exporter {
                     attributes([database, ("rescind.service", &branch.service)]),
                 )
             });
-            branches.chain(part.undone_at_ms.map(|at_ms| event("undone", at_ms, attributes([database]))))
+            let ending = if transaction.cause.is_some() { "undone" } else { "confirmed" };
+            branches.chain(part.undone_at_ms.map(|at_ms| event(ending, at_ms, attributes([database]))))
         });
         let decided = transaction.decided_at_ms.map(|at_ms| event(decision, at_ms, attributes([])));
         let status = transaction

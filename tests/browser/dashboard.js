@@ -124,6 +124,18 @@ try {
   await finish("it hung");
   assert.equal(await host("row sku-4"), "40 old");
 
+  // A confirm that keeps failing shows its error as text, and is skipped.
+  await host("fail confirm");
+  await click("link", "Overview");
+  await see("failed: the provider is <b>down</b>", card("Needs attention"));
+  await card("Needs attention").getByRole("link").click();
+  await see("Confirming", card("Databases"));
+  await click("button", "Show");
+  await see('its try with "card" gave "held-card"', card("Next in step pay"));
+  await click("button", "Skip step…");
+  await giveReason("captured by hand");
+  await see("captured by hand", card("Admin actions"));
+
   await click("link", "Audit trail");
   for (const reason of ["the recount is right", markup, "mended by hand", "it hung"]) await see(reason);
   assert.equal(await page.locator("main img").count(), 0);

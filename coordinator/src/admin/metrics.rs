@@ -122,17 +122,15 @@ fn replicated(families: &mut Families, &node::View { state, now_ms, .. }: &node:
         Some("state"),
         states.map(|(name, count)| (name, count as f64)),
     );
-    let rolling_back = state.transactions.values().filter(|found| state_of(found) == State::RollingBack);
-    let oldest_ms = rolling_back
-        .filter_map(|found| found.decided_at_ms)
-        .min()
-        .map_or(0, |at_ms| now_ms.saturating_sub(at_ms));
-    families.by(
-        "oldest_rollback_seconds",
-        "Since the oldest running rollback was decided.",
-        None,
-        [("", oldest_ms as f64 / 1000.0)],
-    );
+    for (name, help, waiting) in [
+        ("oldest_rollback_seconds", "Since the oldest running rollback was decided.", State::RollingBack),
+        ("oldest_confirm_seconds", "Since the oldest commit whose steps are unfinished.", State::Committed),
+    ] {
+        let all = state.transactions.values().filter(|found| state_of(found) == waiting);
+        let oldest_ms =
+            all.filter_map(|found| found.decided_at_ms).min().map_or(0, |at_ms| now_ms.saturating_sub(at_ms));
+        families.by(name, help, None, [("", oldest_ms as f64 / 1000.0)]);
+    }
     families.one("locks", "Keys that are locked.", counts.locks as u64);
     let discards = state.databases.iter().flat_map(|(_, database)| database.discards.values());
     let records = discards.map(|queue| queue.records.len() as u64).sum();
@@ -163,7 +161,11 @@ fn of_the_leader(families: &mut Families, node: &node::View) {
     families.one("lock_timeouts_total", "Requests that gave up waiting for a lock.", counters.lock_timeouts);
     families.one("deadlocks_total", "Cycles that were broken.", counters.deadlocks);
     families.one("shed_total", "New transactions refused as overload.", counters.shed);
-    families.one("phase_two_failures_total", "Undos and deletions that failed.", counters.work_failures);
+    families.one(
+        "phase_two_failures_total",
+        "Undos, steps and deletions that failed.",
+        counters.work_failures,
+    );
 
     let view = node.leader.map(|leader| View::new(node.state, leader, node.now_ms, Role::Viewer));
     let mut count =

@@ -4,12 +4,15 @@
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::*;
+use crate::steps::{Fault, Provider, tried};
 
 #[tokio::test]
 #[ignore = "needs Chromium, Node.js and `npm ci --prefix tests/browser`"]
 async fn an_admin_signs_in_finds_a_dirty_write_and_repairs_it_each_way() {
     let mut site = Site::new(3, Engine::Sqlite).await;
     let mut service = site.service().await;
+    let ((rescind, pool), provider) = (site.wrapped().await, Provider::default());
+    let pay = provider.on(&pool, "pay");
     let mut script = tokio::process::Command::new("node")
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/browser/dashboard.js"))
         .args([&format!("http://{}/", site.admin.address), ADMIN_TOKEN, VIEWER_TOKEN])
@@ -26,7 +29,13 @@ async fn an_admin_signs_in_finds_a_dirty_write_and_repairs_it_each_way() {
             ("stop", sku) => site.stopped(&mut service, sku).await,
             ("row", sku) => site.row(sku).await,
             ("sql", sql) => site.db.rows(sql).await,
+            ("fail", call) => {
+                provider.break_at(call, Fault::Fails);
+                tried(&rescind, &[(&pay, "card")]).await.commit().await.unwrap();
+                String::new()
+            }
             ("lose", "quorum") => {
+                site.db.drained().await;
                 for node in 0..3 {
                     if site.cluster.http_address(node) != site.admin.address {
                         site.cluster.kill(node);

@@ -9,7 +9,7 @@ use crate::{
 };
 
 impl Site {
-    async fn wrapped(&self) -> (Rescind, SqlitePool) {
+    pub(super) async fn wrapped(&self) -> (Rescind, SqlitePool) {
         let rescind = client(&self.cluster);
         let pool = rescind.wrap(self.db.pool().await);
         (rescind, pool)
@@ -46,6 +46,18 @@ async fn a_failing_confirm_shows_its_last_error_backs_off_and_can_be_skipped() {
     assert!(!shown.to_string().contains("4242"), "a viewer sees no payload: {shown}");
     assert!(site.cli(&format!("tx show {xid} --undo")).await.unwrap().contains("gave \"held-card-4242\""));
 
+    let metrics = api
+        .bare(Method::GET, "/metrics")
+        .bearer_auth(ADMIN_TOKEN)
+        .send()
+        .await
+        .unwrap()
+        .text()
+        .await
+        .unwrap();
+    let oldest = metrics.lines().find_map(|line| line.strip_prefix("rescind_oldest_confirm_seconds "));
+    assert!(oldest.unwrap().parse::<f64>().unwrap() > 0.0, "{metrics}");
+
     assert_eq!(site.viewer.try_post(&format!("{path}/skip"), why()).await.0, StatusCode::FORBIDDEN);
     site.cli(&format!("tx skip {xid} --reason captured-by-hand --yes")).await.unwrap();
     site.db.drained().await;
@@ -74,6 +86,42 @@ async fn a_missing_handler_and_one_that_cannot_read_its_input_are_named() {
     let _beside_it = (changed, provider.on(&site.wrapped().await.1, "pay"));
     site.db.drained().await;
     assert_eq!(provider.done(), "try card-4242, cancel card-4242 held-card-4242");
+}
+
+#[tokio::test]
+async fn abandoning_a_retired_handler_lets_the_older_steps_go_on() {
+    let (site, provider) = (Site::new(1, Engine::Sqlite).await, Provider::default());
+    let (rescind, pool) = site.wrapped().await;
+    let (ship, pay) = (provider.on(&pool, "ship"), provider.on(&pool, "pay"));
+    let transaction = tried(&rescind, &[(&pay, "a"), (&ship, "b"), (&pay, "c")]).await;
+    let path = format!("transactions/{}", transaction.xid());
+    drop(pay);
+    transaction.commit().await.unwrap();
+    assert_eq!(states(&site.admin.get(&path).await), ["no_service", "waiting"]);
+
+    let abandon = ["database", "abandon", "step pay of sqlite app.db", "--reason", "retired", "--yes"];
+    site.cli_as(ADMIN_TOKEN, &abandon).await.unwrap();
+    site.admin.until(&path, "/parts/1/state", "committed").await;
+    assert_eq!(provider.done(), "try a, try b, try c, confirm b held-b");
+    assert_eq!(site.db.rows("select role from undo_log").await, "pay, pay");
+}
+
+#[tokio::test]
+async fn a_record_that_a_failover_lost_is_not_taken_for_a_finished_step() {
+    let (site, provider) = (Site::new(1, Engine::Sqlite).await, Provider::default());
+    let (rescind, pool) = site.wrapped().await;
+    pool.ready().await.unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let standby = folder.path().join("app.db").display().to_string();
+    site.db.run(&format!("vacuum into '{standby}'")).await;
+    let transaction = tried(&rescind, &[(&provider.on(&pool, "pay"), "a")]).await;
+    drop(pool);
+    transaction.commit().await.unwrap();
+
+    let promoted = rescind.wrap(sqlx::SqlitePool::connect(&format!("sqlite://{standby}")).await.unwrap());
+    let _pay = provider.on(&promoted, "pay");
+    let concern = site.admin.until("overview", "/attention/items/0/kind", "retrying").await.to_string();
+    assert!(concern.contains("written on another server, and is missing on this one"), "{concern}");
 }
 
 #[tokio::test]
