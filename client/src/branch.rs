@@ -3,8 +3,8 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use rescind_proto::{
-    BranchRef, Check, LockSet, MAX_LOCKS_PER_REQUEST, Owner, Register, Release, Reserve, Xid, cause,
-    client_message::Body as Request, owner, refusal::Code, server_message::Body as Answer,
+    BranchRef, Check, LockMode, LockSet, MAX_LOCKS_PER_REQUEST, Owner, Register, Release, Reserve, Xid,
+    cause, client_message::Body as Request, owner, refusal::Code, server_message::Body as Answer,
 };
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
@@ -39,6 +39,8 @@ pub(crate) struct Branch {
     party: Party,
     /// Keys that may be reserved or queued for, and are not registered.
     reserved: HashSet<u64>,
+    /// Those of them that an earlier run queued to share.
+    shared: Vec<u64>,
     /// When the statement first waited.
     waiting_since: Option<Instant>,
     /// The coordinator may know of an undo record whose local transaction has no known outcome.
@@ -61,7 +63,16 @@ impl Branch {
 
     fn new(rescind: &Rescind, database: &Arc<str>, party: Party, span: Span) -> Self {
         let (link, database) = (rescind.link.clone(), database.clone());
-        Self { link, database, party, reserved: HashSet::new(), waiting_since: None, in_doubt: false, span }
+        Self {
+            link,
+            database,
+            party,
+            reserved: HashSet::new(),
+            shared: Vec::new(),
+            waiting_since: None,
+            in_doubt: false,
+            span,
+        }
     }
 
     pub fn xid(&self) -> Option<Xid> {
@@ -94,6 +105,15 @@ impl Branch {
                 tracing::debug_span!("rescind.lock_wait", xid, table = locks[0].table)
             }
         };
+        if wait == Wait::Queue {
+            // A guard that now fails wants its row to itself. Two that kept their shares meanwhile would deadlock.
+            let shares =
+                locks.iter().filter(|set| set.mode() != LockMode::Exclusive).flat_map(|set| &set.keys);
+            let before = std::mem::replace(&mut self.shared, shares.copied().collect());
+            if before != self.shared {
+                self.send_release(before);
+            }
+        }
         self.reserved.extend(keys(&locks));
         let reserve = Reserve {
             owner: Some(self.owner()),

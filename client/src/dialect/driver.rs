@@ -18,6 +18,11 @@ pub(crate) trait Driver: sqlx::Database {
 
     fn bind(arguments: &mut Self::Arguments, value: Value) -> Result<(), BoxDynError>;
 
+    /// With a type of its own, for a statement that capture may cut up, leaving a parameter unused.
+    fn bind_typed(arguments: &mut Self::Arguments, value: Value) -> Result<(), BoxDynError> {
+        Self::bind(arguments, value)
+    }
+
     fn values(row: &Self::Row) -> sqlx::Result<Vec<Value>>;
 
     fn affected(result: &Self::QueryResult) -> u64;
@@ -59,6 +64,12 @@ impl<DB: sqlx::Database> Bound<DB> {
     pub fn of<'q>(mut query: impl Execute<'q, DB>) -> sqlx::Result<Self> {
         let arguments = query.take_arguments().map_err(sqlx::Error::Encode)?;
         Ok(Self { arguments, persistent: query.persistent(), sql: query.sql() })
+    }
+}
+
+impl<DB: Database> Clone for Bound<DB> {
+    fn clone(&self) -> Self {
+        Self { sql: self.sql.clone(), arguments: self.arguments.clone(), persistent: self.persistent }
     }
 }
 

@@ -30,6 +30,8 @@ pub(crate) struct Syntax {
     /// Makes the server end a session that idles in its transaction for `{}` seconds.
     pub limit_idle: &'static str,
     pub unlimit_idle: &'static str,
+    /// Makes a group's statements fail after a brief wait for a row, and what then goes before its end.
+    pub brief_waits: [&'static str; 2],
     pub for_update: &'static str,
     /// Ends an INSERT so that it waits for a row with its key, and then leaves that row be.
     pub on_conflict_skip: &'static str,
@@ -44,6 +46,8 @@ pub(crate) struct Syntax {
     pub describe: &'static str,
     /// Each table's schema and name.
     pub tables: &'static str,
+    /// Rows that change when a name may have come to stand for other code. Empty if there can be none.
+    pub code_version: &'static str,
 }
 
 #[async_trait]

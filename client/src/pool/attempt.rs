@@ -17,9 +17,12 @@ use crate::{
 
 /// How often a statement is run again for reasons other than a lock.
 const MAX_RERUNS: usize = 8;
+const RECENT_LOCK_SETS: usize = 8;
 
 enum Next {
     Done,
+    /// It has run, and needs these locks.
+    Keep(Outcome),
     Again,
     /// Again, without some rows that SKIP LOCKED passes over.
     Skip,
@@ -60,6 +63,10 @@ impl<'a> Attempts<'a> {
         loop {
             self.local.open(self.wire, true).await?;
             let next = match self.attempt().await {
+                Ok(Next::Keep(outcome)) => self.keep(outcome).await,
+                next => next,
+            };
+            let next = match next {
                 Err(error) => self.recover(error, reruns).await,
                 next => next,
             };
@@ -78,9 +85,15 @@ impl<'a> Attempts<'a> {
                     ));
                 }
                 Next::Again => reruns += 1,
-                Next::Done | Next::Skip => {}
+                Next::Done | Next::Keep(_) | Next::Skip => {}
             }
         }
+    }
+
+    /// Runs it in the open transaction, and leaves to the caller its locks, and any key that it missed.
+    pub async fn once(mut self) -> Result<Option<Outcome>> {
+        self.hints.probed = true;
+        Ok(if let Next::Keep(outcome) = self.attempt().await? { Some(outcome) } else { None })
     }
 
     async fn attempt(&mut self) -> Result<Next> {
@@ -100,9 +113,10 @@ impl<'a> Attempts<'a> {
         let (Action::Write { with, writes, .. }, standing) = (&plan.action, self.standing) else {
             return Err(refusal("it could not be rewritten to pass over locked rows"));
         };
+        let lone = self.local.state.implicit;
         let (mut site, branch) = parts!(self);
         let undoable = branch.xid().is_some();
-        let mut statement = Statement { plan, with, writes, undoable, hints: &mut self.hints };
+        let mut statement = Statement { plan, with, writes, undoable, lone, hints: &mut self.hints };
         let Some(changes) = site.dialect().capture(&mut site, &mut statement).await? else {
             return Ok(Next::Again);
         };
@@ -114,17 +128,6 @@ impl<'a> Attempts<'a> {
                 table.finding("is not among the tables that take part", "add it with `rescind-sql tables`");
             return Err(finding.refusal(Some(&table)));
         }
-        for write in writes
-            .iter()
-            .filter(|write| write.verb == Verb::Update && plan.source.has(write.body, &["default"]))
-        {
-            let Some(table) = write.target().name().and_then(|name| site.catalog.peek(name)) else {
-                continue;
-            };
-            site.harmful_call(&table.default_calls, false)
-                .await?
-                .map_or(Ok(()), |finding| Err(finding.refusal(Some(&table))))?;
-        }
         let mut misses = Vec::new();
         for write in writes.iter().filter(|_| !statement.hints.probed) {
             misses.extend(Miss::of_write(&mut site, plan, write, Some(&changes)).await?);
@@ -132,7 +135,7 @@ impl<'a> Attempts<'a> {
         let mut outcome = capture::outcome(&mut site, &statement, changes).await?;
         outcome.locks.extend(read);
         match self.reserve_missed(misses, false).await? {
-            Next::Done => self.keep(outcome).await,
+            Next::Done => Ok(Next::Keep(outcome)),
             next => Ok(next),
         }
     }
@@ -168,7 +171,7 @@ impl<'a> Attempts<'a> {
         }
         let misses = if self.hints.probed { Vec::new() } else { read.misses(&claim) };
         match self.reserve_missed(misses, false).await? {
-            Next::Done => self.keep(Outcome { locks: claim.locks, inverses: Vec::new() }).await,
+            Next::Done => Ok(Next::Keep(Outcome { locks: claim.locks, inverses: Vec::new() })),
             next => Ok(next),
         }
     }
@@ -214,9 +217,14 @@ impl<'a> Attempts<'a> {
         } else if state.implicit {
             self.local.register(self.wire, &[inverses], locks.clone()).await
         } else {
-            branch.reserve(locks.clone(), Wait::No).await.map_err(sqlx::Error::from).map(|()| {
+            // An update usually follows the locking read of its row, which has reserved that.
+            let recent = || state.locks.iter().rev().take(RECENT_LOCK_SETS);
+            let is_new =
+                |set: &&LockSet| !recent().any(|held| (held.mode, &held.keys) == (set.mode, &set.keys));
+            let new: Vec<_> = locks.iter().filter(is_new).cloned().collect();
+            branch.reserve(new.clone(), Wait::No).await.map_err(sqlx::Error::from).map(|()| {
                 state.statements.push(inverses);
-                state.locks.extend(locks.iter().cloned());
+                state.locks.extend(new);
                 state.undo_bytes = bytes;
             })
         };

@@ -3,12 +3,13 @@
 use std::{
     fmt,
     ops::{Deref, DerefMut},
+    sync::Arc,
 };
 
 use futures_util::future::BoxFuture;
 use sqlx::SqlSafeStr;
 
-use super::{Line, Pool, Transaction, local::Local};
+use super::{Line, Pool, Transaction, gather::Gatherer, local::Local};
 use crate::{
     Database,
     dialect::{Result, Wire},
@@ -19,6 +20,7 @@ use crate::{
 pub struct Connection<DB: Database> {
     pub(super) line: Line<DB>,
     pub(super) local: Local,
+    pub(super) gatherer: Arc<Gatherer<DB>>,
 }
 
 /// A connection from [`Pool::acquire`], which goes back to the pool when dropped.
@@ -47,7 +49,13 @@ impl<DB: Database> Connection<DB> {
             borrowed,
             state: Default::default(),
         };
-        Self { line: Line::new(pool.unprotected().clone()), local }
+        Self { line: Line::new(pool.unprotected().clone()), local, gatherer: pool.gatherer.clone() }
+    }
+
+    /// Another from the same pool.
+    pub(super) fn another(&self) -> Self {
+        let local = Local { home: self.local.home.clone(), state: Default::default(), ..self.local };
+        Self { line: Line::new(self.line.pool.clone()), local, gatherer: self.gatherer.clone() }
     }
 
     /// Runs steps that must not be left half done.

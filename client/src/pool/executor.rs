@@ -5,7 +5,7 @@ use std::{borrow::BorrowMut, sync::Arc};
 use futures_util::{StreamExt, future::BoxFuture, stream::BoxStream};
 use sqlx::{Arguments, Describe, Execute, Executor, SqlStr};
 
-use super::{Connection, Pool, connection::Unfinished};
+use super::{Connection, Pool, connection::Unfinished, gather::may_share};
 use crate::{
     Database,
     dialect::{Bound, Item, Result},
@@ -15,7 +15,7 @@ use crate::{
 impl<DB: Database> Connection<DB> {
     /// Runs the statement unless it is a read, which it returns, ready to be sent.
     async fn start(&mut self, query: Result<Bound<DB>>) -> Result<Option<(Bound<DB>, Arc<Plan>)>> {
-        let query = query?;
+        let mut query = query?;
         let plan = self.local.home.plan(query.sql.as_str())?;
         let (given, wanted) = (query.arguments.as_ref().map(Arguments::len), plan.source.positional.len());
         let counted =
@@ -33,6 +33,14 @@ impl<DB: Database> Connection<DB> {
                 self.guarded(|local, wire, _| Box::pin(local.before_read(wire, &plan))).await?;
             }
             return Ok(Some((query, plan)));
+        }
+        let from_pool = !self.local.borrowed && self.local.depth() == 0;
+        let in_flight = (from_pool && may_share(&self.local.home, &plan)).then(|| self.gatherer.count());
+        if in_flight.is_some() && self.gatherer.is_busy() {
+            match Box::pin(self.run_in_group(query, plan.clone())).await? {
+                Some(returned) => query = returned,
+                None => return Ok(None),
+            }
         }
         let text = query.sql.clone();
         self.line.caller = Some(query);

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use quick_cache::{Weighter, sync::Cache};
+use rescind_proto::{BranchRef, Xid};
 
 use crate::{
     Rescind,
-    dialect::{Result, refusal},
+    dialect::{Result, Wire, refusal},
     resource::Attachment,
     sql::Plan,
-    undo::{Standing, Store},
+    undo::{Inverse, Server, Stamp, Standing, Store},
 };
 
 const PLAN_CACHE_BYTES: u64 = 32 << 20;
@@ -29,6 +30,7 @@ pub(super) struct Home {
     pub rescind: Rescind,
     pub store: Arc<Store>,
     pub attachment: Attachment,
+    pub signals: super::chores::Signals,
     plans: Cache<String, Arc<Plan>, PlanSize>,
     announced: Mutex<Option<Arc<Standing>>>,
 }
@@ -38,7 +40,8 @@ impl Home {
         let store = Arc::new(store);
         let (attachment, plans) =
             (rescind.attach(store.clone()), Cache::with_weighter(256, PLAN_CACHE_BYTES, PlanSize));
-        Self { rescind: rescind.clone(), store, attachment, plans, announced: Mutex::default() }
+        let signals = Default::default();
+        Self { rescind: rescind.clone(), store, signals, attachment, plans, announced: Mutex::default() }
     }
 
     pub fn plan(&self, text: &str) -> Result<Arc<Plan>> {
@@ -56,6 +59,26 @@ impl Home {
         let plan = Arc::new(Plan::new(catalog.dialect.flavor(), text, limits.nesting));
         self.plans.insert(text.into(), plan.clone());
         Ok(plan)
+    }
+
+    /// Inserts an undo record for each of these branches that has changed a row.
+    pub async fn record(
+        &self,
+        wire: &mut dyn Wire,
+        branches: &[(Xid, &[Vec<Inverse>])],
+    ) -> Result<Vec<Option<BranchRef>>> {
+        let standing = self.store.last_standing().expect("a write has read it");
+        let Server { role, id: server, .. } = &standing.server;
+        let new = || BranchRef { id: rand::random(), role: role.clone(), server: server.clone() };
+        let changes = |statements: &[Vec<Inverse>]| statements.iter().any(|inverses| !inverses.is_empty());
+        let references: Vec<_> =
+            branches.iter().map(|(_, statements)| changes(statements).then(new)).collect();
+        let cluster = self.attachment.ready().await?;
+        let records = branches.iter().zip(&references).filter_map(|(&(xid, statements), branch)| {
+            Some((Stamp { xid, branch: branch.as_ref()?, cluster }, statements))
+        });
+        self.store.log.write(wire, records.collect()).await?;
+        Ok(references)
     }
 
     /// Waits until the coordinator has accepted the database, on the server that it now runs on.

@@ -21,7 +21,7 @@ enum Slot<DB: Database> {
 }
 
 pub(crate) struct Line<DB: Database> {
-    pool: sqlx::Pool<DB>,
+    pub(super) pool: sqlx::Pool<DB>,
     slot: Slot<DB>,
     pinned: bool,
     in_flight: bool,

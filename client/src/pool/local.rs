@@ -3,9 +3,9 @@
 //! BEGIN is sent with the first statement, so that a transaction with nothing in it yet can be rolled back
 //! to wait for a lock, and begun again.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use rescind_proto::{BranchRef, LockSet};
+use rescind_proto::LockSet;
 
 use super::home::Home;
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     dialect::{Result, Syntax, Wire, breaks_constraint, has_code},
     schema::Checked,
     sql::Flavor,
-    undo::{Inverse, Stamp},
+    undo::Inverse,
 };
 
 pub(super) struct Local {
@@ -42,6 +42,8 @@ pub(super) struct State {
     broken: Option<usize>,
     statement_savepoint: bool,
     idle_limited: bool,
+    /// For a transaction that a group shares, the longest time to one of its deadlines.
+    shared: Option<Duration>,
     turn: Option<tokio::sync::OwnedMutexGuard<()>>,
     pub branch: Option<Branch>,
     pub statements: Vec<Vec<Inverse>>,
@@ -51,6 +53,8 @@ pub(super) struct State {
     /// Its whole body can be run again, and if that is due, the locks to wait for first.
     pub replayable: bool,
     pub blocked_on: Option<Vec<LockSet>>,
+    /// They ring as it ends, for the messages that it sent.
+    pub bells: Vec<crate::outbox::Bell>,
 }
 
 impl Local {
@@ -70,6 +74,14 @@ impl Local {
         self.usable()?;
         self.state.levels.push((self.state.statements.len(), self.state.locks.len()));
         Ok(())
+    }
+
+    /// Opens a transaction for a group's statements, none of which may keep the others waiting for long.
+    pub async fn begin_shared(&mut self, wire: &mut dyn Wire, time_left: Duration) -> Result<()> {
+        self.state = State { shared: Some(time_left), ..State::default() };
+        self.state.settings = format!("; {}", self.syntax().brief_waits[0]);
+        self.begin()?;
+        self.open(wire, true).await
     }
 
     pub fn usable(&self) -> Result<()> {
@@ -95,10 +107,10 @@ impl Local {
             let begin = if will_write { syntax.begin_write } else { "BEGIN" };
             script.push(format!("{}{}", state.opening.as_deref().unwrap_or(begin), state.settings));
         }
-        let global =
-            state.branch.as_ref().filter(|branch| branch.xid().is_some() && !syntax.limit_idle.is_empty());
-        if let Some(branch) = global.filter(|_| !state.idle_limited) {
-            script.push(syntax.limit_idle.replace("{}", &(branch.time_left().as_secs() + 2).to_string()));
+        let global = state.branch.as_ref().filter(|branch| branch.xid().is_some());
+        let time_left = state.shared.or(global.map(Branch::time_left));
+        if let Some(time_left) = time_left.filter(|_| !state.idle_limited && !syntax.limit_idle.is_empty()) {
+            script.push(syntax.limit_idle.replace("{}", &(time_left.as_secs() + 2).to_string()));
             state.idle_limited = true;
         }
         script.extend(
@@ -164,10 +176,11 @@ impl Local {
 
     fn ending(&self, verb: &str) -> String {
         let unlimit = self.syntax().unlimit_idle;
+        let before = if self.state.shared.is_some() { self.syntax().brief_waits[1] } else { "" };
         if self.state.idle_limited && !unlimit.is_empty() {
-            format!("{verb}; {unlimit}")
+            format!("{before}{verb}; {unlimit}")
         } else {
-            verb.into()
+            format!("{before}{verb}")
         }
     }
 
@@ -229,12 +242,7 @@ impl Local {
                 (std::mem::take(&mut self.state.statements), std::mem::take(&mut self.state.locks));
             self.register(wire, &statements, locks).await?;
             let committed = wire.script(self.ending("COMMIT")).await;
-            let refused = |error: &sqlx::Error| {
-                breaks_constraint(error)
-                    || has_code(error, &["40001", "40P01"])
-                    || (self.syntax().flavor == Flavor::Sqlite && has_code(error, &["5"]))
-            };
-            if committed.as_ref().err().is_none_or(refused) {
+            if committed.as_ref().err().is_none_or(|error| self.refuses_commit(error)) {
                 self.state.branch.iter_mut().for_each(Branch::local_outcome_known);
             }
             committed?;
@@ -245,6 +253,13 @@ impl Local {
         Ok(())
     }
 
+    /// Whether an error from COMMIT means that nothing was committed.
+    pub fn refuses_commit(&self, error: &sqlx::Error) -> bool {
+        breaks_constraint(error)
+            || has_code(error, &["40001", "40P01"])
+            || (self.syntax().flavor == Flavor::Sqlite && has_code(error, &["5"]))
+    }
+
     /// Inserts the undo record, and only then registers it, so that phase two can collide with its key.
     pub async fn register(
         &mut self,
@@ -253,20 +268,8 @@ impl Local {
         locks: Vec<LockSet>,
     ) -> Result<()> {
         let Some(branch) = self.state.branch.as_mut().filter(|_| !locks.is_empty()) else { return Ok(()) };
-        let (Some(xid), Some(standing)) = (branch.xid(), self.home.store.last_standing()) else {
-            return Ok(());
-        };
-        let mut record = None;
-        if statements.iter().any(|inverses| !inverses.is_empty()) {
-            let server = &standing.server;
-            let branch = record.insert(BranchRef {
-                id: rand::random(),
-                role: server.role.clone(),
-                server: server.id.clone(),
-            });
-            let stamp = Stamp { xid, branch, cluster: self.home.attachment.ready().await? };
-            self.home.store.log.write(wire, stamp, statements).await?;
-        }
+        let Some(xid) = branch.xid() else { return Ok(()) };
+        let record = self.home.record(wire, &[(xid, statements)]).await?.pop().flatten();
         Ok(branch.register(locks, record).await?)
     }
 

@@ -46,6 +46,7 @@ pub struct WrapOptions {
     pub(crate) schema: Option<String>,
     pub(crate) limits: Limits,
     pub(crate) trust_schema: Option<Duration>,
+    pub(crate) separate_commits: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -107,6 +108,13 @@ impl WrapOptions {
         self
     }
 
+    /// Gives every statement on the pool a local transaction of its own. By default, concurrent one-row updates
+    /// share one under load, which is quicker wherever the database or a row is the bottleneck.
+    pub fn separate_commits(mut self) -> Self {
+        self.separate_commits = true;
+        self
+    }
+
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let malformed = |counter: &&Counter| counter.parts().0.is_empty() || counter.parts().1.is_empty();
         match self.counters.iter().find(malformed) {
@@ -123,6 +131,10 @@ impl WrapOptions {
     }
 
     pub(crate) fn trigger_is_harmless(&self, table: &str, name: &str) -> bool {
+        // Triggers that MySQL might be hiding: Rescind's tables are used without the right to see any.
+        if name == "*" && crate::undo::OWN_TABLES.contains(&table) {
+            return true;
+        }
         self.triggers.iter().any(|declared| match declared.rsplit_once('.') {
             Some((of, trigger)) => {
                 of.eq_ignore_ascii_case(table) && (trigger == "*" || trigger.eq_ignore_ascii_case(name))

@@ -7,6 +7,7 @@ mod admit;
 mod check;
 mod routines;
 mod table;
+mod triggers;
 
 use std::{
     collections::HashMap,
@@ -18,12 +19,17 @@ pub use check::check;
 use parking_lot::{Mutex, RwLock};
 pub use table::Finding;
 pub(crate) use table::*;
+pub(crate) use triggers::Trigger;
 
 use crate::{
     Limits, WrapOptions,
     dialect::{Dialect, Result, Wire},
-    sql::{Call, Name},
+    sql::Name,
+    undo::Spare,
 };
+
+/// One for each table and each transaction that has prepared a statement on it.
+const MAX_WITNESSES: usize = 20_000;
 
 pub(crate) struct Catalog {
     pub dialect: &'static dyn Dialect,
@@ -31,9 +37,12 @@ pub(crate) struct Catalog {
     /// Whether the pool's sessions enforce foreign keys. Phase two's own may not.
     pub enforces_keys: OnceLock<bool>,
     pub server_version: OnceLock<u32>,
+    /// Hashes of a shape and a witness under which it was found to hold.
+    pub witnesses: quick_cache::sync::Cache<u64, ()>,
     tables: RwLock<HashMap<Name, Arc<Table>>>,
-    /// Functions that were found harmless, and until when that is trusted.
-    harmless: Mutex<HashMap<Call, routines::Trust>>,
+    harmless: RwLock<routines::Verdicts>,
+    /// For what must be asked outside the caller's transaction.
+    pub spare: OnceLock<Arc<dyn Spare>>,
     loaded: Mutex<HashMap<Name, Instant>>,
 }
 
@@ -44,8 +53,10 @@ impl Catalog {
             options,
             enforces_keys: OnceLock::new(),
             server_version: OnceLock::new(),
+            witnesses: quick_cache::sync::Cache::new(MAX_WITNESSES),
             tables: RwLock::default(),
-            harmless: Mutex::default(),
+            harmless: RwLock::default(),
+            spare: OnceLock::new(),
             loaded: Mutex::default(),
         }
     }

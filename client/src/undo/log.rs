@@ -7,14 +7,23 @@ use std::{
 
 use rescind_proto::{BranchRef, Stray, Xid};
 
-use super::record::{self, FORMAT, Inverse};
+use super::{
+    record::{self, FORMAT, Inverse},
+    steps::STEP_FORMAT,
+};
 use crate::{
     Database, WrapOptions,
     dialect::{Dialect, Query, Result, Value, Wire},
     sql::Flavor,
 };
 
-pub(crate) const OWN_TABLES: [&str; 3] = ["undo_log", "rescind_database", "rescind_tables"];
+pub(crate) const OWN_TABLES: [&str; 5] = [
+    "undo_log",
+    "rescind_database",
+    "rescind_tables",
+    crate::outbox::TABLE.name,
+    crate::idempotency::TABLE.name,
+];
 pub(super) const COLUMNS: &str = "xid, branch, part, cluster, format, written_at_us, role, server, record";
 
 /// A record is stored in parts, each of which fits in MySQL's smallest usual packet.
@@ -26,7 +35,15 @@ pub fn setup_sql<DB: Database>(options: &WrapOptions) -> String {
     Log::new(DB::DIALECT, options).setup_sql()
 }
 
-pub(super) type RecordKey = (Xid, i64);
+/// How SQL names one of Rescind's own tables.
+pub(crate) fn own_table(flavor: Flavor, options: &WrapOptions, name: &str) -> String {
+    match flavor {
+        Flavor::Postgres => format!("{}.{name}", flavor.quote(options.schema.as_deref().unwrap_or("public"))),
+        _ => name.to_owned(),
+    }
+}
+
+pub(crate) type RecordKey = (Xid, i64);
 
 /// What a record says of where it came from.
 pub(crate) struct Stamp<'a> {
@@ -37,7 +54,7 @@ pub(crate) struct Stamp<'a> {
 
 pub(super) struct Stored {
     format: i64,
-    pub parts: u64,
+    parts: u64,
     bytes: Vec<u8>,
 }
 
@@ -52,21 +69,25 @@ pub(crate) struct Log {
     pub undo_log: String,
     pub database: String,
     pub tables: String,
+    /// Creates the tables of messages and keys.
+    others_sql: String,
 }
 
 impl Log {
     pub fn new(dialect: &'static dyn Dialect, options: &WrapOptions) -> Self {
-        let [undo_log, database, tables] = OWN_TABLES.map(|name| match dialect.flavor() {
-            Flavor::Postgres => {
-                format!("{}.{name}", Flavor::Postgres.quote(options.schema.as_deref().unwrap_or("public")))
-            }
-            _ => name.to_owned(),
-        });
-        Self { dialect, undo_log, database, tables }
+        let [undo_log, database, tables, ..] =
+            OWN_TABLES.map(|name| own_table(dialect.flavor(), options, name));
+        Self {
+            dialect,
+            undo_log,
+            database,
+            tables,
+            others_sql: crate::own_table::create_sql(dialect, options),
+        }
     }
 
     pub(super) fn setup_sql(&self) -> String {
-        let Self { undo_log, database, tables, .. } = self;
+        let Self { undo_log, database, tables, others_sql, .. } = self;
         let syntax = self.dialect.syntax();
         let (text, blob, options, id) = (syntax.text, syntax.blob, syntax.table_options, syntax.random_id);
         let skip = syntax.on_conflict_skip;
@@ -83,14 +104,14 @@ impl Log {
   record {blob} NOT NULL,
   PRIMARY KEY (xid, branch, part)
 ){options};
-CREATE TABLE IF NOT EXISTS {tables} (name {text} NOT NULL PRIMARY KEY){options};
+{others_sql}CREATE TABLE IF NOT EXISTS {tables} (name {text} NOT NULL PRIMARY KEY){options};
 CREATE TABLE IF NOT EXISTS {database} (only_row bigint NOT NULL PRIMARY KEY, format bigint NOT NULL, id {text} NOT NULL){options};
 INSERT INTO {database} (only_row, format, id) VALUES (1, {FORMAT}, {id}) {skip};
 "
         )
     }
 
-    fn insert(&self, rows: impl IntoIterator<Item = [Value; 9]>) -> Query {
+    pub(super) fn insert(&self, rows: impl IntoIterator<Item = [Value; 9]>) -> Query {
         let mut query = Query::own(format!("INSERT INTO {} ({COLUMNS}) VALUES ", self.undo_log), []);
         for (index, row) in rows.into_iter().enumerate() {
             for (place, value) in row.into_iter().enumerate() {
@@ -108,38 +129,40 @@ INSERT INTO {database} (only_row, format, id) VALUES (1, {FORMAT}, {id}) {skip};
         query
     }
 
-    pub async fn write(
-        &self,
-        wire: &mut dyn Wire,
-        stamp: Stamp<'_>,
-        statements: &[Vec<Inverse>],
-    ) -> Result<()> {
+    pub async fn write(&self, wire: &mut dyn Wire, records: Vec<(Stamp<'_>, &[Vec<Inverse>])>) -> Result<()> {
         let now_us = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as i64);
-        let Stamp { xid, branch, cluster } = stamp;
-        for (part, bytes) in (0..).zip(record::encode(statements).chunks(PART_BYTES)) {
-            let [id, part, cluster, format, at] =
-                [branch.id, part, cluster as i64, FORMAT, now_us].map(Value::Int);
-            let [xid, role, server] =
-                [&xid.to_string(), &branch.role, &branch.server].map(|text| text.as_str().into());
-            wire.run(self.insert([[
-                xid,
-                id,
-                part,
-                cluster,
-                format,
-                at,
-                role,
-                server,
-                Value::Bytes(bytes.into()),
-            ]]))
-            .await?;
+        let (mut rows, mut size) = (Vec::new(), 0);
+        for (Stamp { xid, branch, cluster }, statements) in records {
+            for (part, bytes) in (0..).zip(record::encode(statements).chunks(PART_BYTES)) {
+                if size + bytes.len() > PART_BYTES {
+                    wire.run(self.insert(rows.drain(..))).await?;
+                    size = 0;
+                }
+                let [id, part, cluster, format, at] =
+                    [branch.id, part, cluster as i64, FORMAT, now_us].map(Value::Int);
+                let [xid, role, server] =
+                    [&xid.to_string(), &branch.role, &branch.server].map(|text| text.as_str().into());
+                rows.push([xid, id, part, cluster, format, at, role, server, Value::Bytes(bytes.into())]);
+                size += bytes.len();
+            }
+        }
+        if !rows.is_empty() {
+            wire.run(self.insert(rows)).await?;
         }
         Ok(())
     }
 
-    /// A statement on these records. Repeating a key keeps the number of different texts small.
+    /// A statement on these records, in one of few texts: PostgreSQL takes lists, and elsewhere keys are repeated.
     fn on_keys(&self, head: &str, keys: &[RecordKey]) -> Query {
         let mut query = Query::own(format!("{head} FROM {} WHERE ", self.undo_log), []);
+        if self.dialect.flavor() == Flavor::Postgres && keys.len() > 1 {
+            let (xids, branches): (Vec<_>, Vec<_>) =
+                keys.iter().map(|(xid, branch)| (xid.to_string(), branch.to_string())).unzip();
+            query.params =
+                [xids, branches].map(|list| format!("{{{}}}", list.join(",")).as_str().into()).into();
+            query.push("(xid, branch) IN (SELECT unnest($1::text::text[]), unnest($2::text::int8[]))");
+            return query;
+        }
         for (index, (xid, branch)) in keys.iter().cycle().take(keys.len().next_power_of_two()).enumerate() {
             self.dialect.param(
                 xid.to_string().as_str().into(),
@@ -157,12 +180,41 @@ INSERT INTO {database} (only_row, format, id) VALUES (1, {FORMAT}, {id}) {skip};
 
     /// The records that exist, by branch.
     pub(super) async fn read(&self, wire: &mut dyn Wire, keys: &[RecordKey]) -> Result<HashMap<i64, Stored>> {
-        let [branch, part, format] = ["branch", "part", "format"].map(|column| self.number(column));
+        self.fetch(wire, keys, |columns, keys| self.on_keys(&format!("SELECT {columns}"), keys)).await
+    }
+
+    /// Reads the records that exist, and deletes them, so that of two racing rollbacks only one has them.
+    /// `None` if the other came between.
+    pub(super) async fn claim(
+        &self,
+        wire: &mut dyn Wire,
+        keys: &[RecordKey],
+    ) -> Result<Option<HashMap<i64, Stored>>> {
+        if self.dialect.flavor() == Flavor::MySql {
+            let records = self.read(wire, keys).await?;
+            // A record that has been committed since it was read must not go unseen.
+            let found: Vec<_> = keys.iter().filter(|key| records.contains_key(&key.1)).copied().collect();
+            let parts: u64 = records.values().map(|record| record.parts).sum();
+            return Ok((self.delete(wire, &found).await? == parts).then_some(records));
+        }
+        let delete = |columns: &str, keys: &[RecordKey]| {
+            let mut query = self.on_keys("DELETE", keys);
+            query.push(" RETURNING ").push(columns);
+            query
+        };
+        self.fetch(wire, keys, delete).await.map(Some)
+    }
+
+    async fn fetch(
+        &self,
+        wire: &mut dyn Wire,
+        keys: &[RecordKey],
+        query: impl Fn(&str, &[RecordKey]) -> Query,
+    ) -> Result<HashMap<i64, Stored>> {
+        let columns = ["branch", "part", "format"].map(|column| self.number(column)).join(", ") + ", record";
         let mut parts = Vec::new();
         for keys in keys.chunks(KEYS_AT_ONCE) {
-            parts.extend(
-                wire.rows(self.on_keys(&format!("SELECT {branch}, {part}, {format}, record"), keys)).await?,
-            );
+            parts.extend(wire.rows(query(&columns, keys)).await?);
         }
         parts.sort_by_cached_key(|part| part[1].int());
         let mut records = HashMap::new();
@@ -214,7 +266,7 @@ INSERT INTO {database} (only_row, format, id) VALUES (1, {FORMAT}, {id}) {skip};
     }
 
     /// The transactions that have records here, and whose records meet the condition.
-    async fn transactions(&self, wire: &mut dyn Wire, condition: &str) -> Result<Vec<Stray>> {
+    pub(super) async fn transactions(&self, wire: &mut dyn Wire, condition: &str) -> Result<Vec<Stray>> {
         let (branch, log) = (self.number("branch"), &self.undo_log);
         let sql = format!(
             "SELECT xid, {branch}, role, server FROM {log} WHERE part = 0 AND {condition} ORDER BY written_at_us"
@@ -229,12 +281,12 @@ INSERT INTO {database} (only_row, format, id) VALUES (1, {FORMAT}, {id}) {skip};
     }
 
     pub(super) async fn strays(&self, wire: &mut dyn Wire, cluster: u64) -> Result<Vec<Stray>> {
-        self.transactions(wire, &format!("cluster <> {}", cluster as i64)).await
+        self.transactions(wire, &format!("format <> {STEP_FORMAT} AND cluster <> {}", cluster as i64)).await
     }
 
     /// A transaction's committed records, newest first.
     pub(super) async fn keys_of(&self, wire: &mut dyn Wire, xid: Xid) -> Result<Vec<RecordKey>> {
-        let found = self.transactions(wire, &format!("xid = '{xid}'")).await?;
+        let found = self.transactions(wire, &format!("format <> {STEP_FORMAT} AND xid = '{xid}'")).await?;
         Ok(found.iter().flat_map(|one| one.branches.iter().rev()).map(|branch| (xid, branch.id)).collect())
     }
 }

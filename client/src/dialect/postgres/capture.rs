@@ -5,17 +5,17 @@
 
 use std::sync::Arc;
 
-use super::rewrite::Rewriter;
+use super::{rewrite::Rewriter, witness};
 use crate::{
     capture::{Change, Effect, Hints, Lookup, Statement, Watch},
     dialect::{Dialect, Form, Query, Result, Value, refusal},
     schema::{Site, Table, UPDATE},
     sql::{Flavor, Splice, Verb, Write},
-    undo::Log,
+    undo::own_table,
 };
 
-/// A table's shape, and its rows' images before and after.
-type Images = (Vec<u8>, Vec<[Value; 2]>);
+/// A table's witness, and its rows' images before and after.
+type Images = (Value, Vec<[Value; 2]>);
 
 pub(super) async fn capture(
     site: &mut Site<'_>,
@@ -24,7 +24,7 @@ pub(super) async fn capture(
     let mut tables = Vec::new();
     for write in statement.writes {
         let name = write.target().name().ok_or_else(|| refusal("it names no table"))?;
-        // The statement itself returns the table's shape, which saves a trip.
+        // The statement itself returns the table's witness, which saves a trip.
         let table =
             if statement.hints.recheck { site.table(name, true).await? } else { site.cached(name).await? };
         match site.admit(&table, Effect::of(write, write.target(), &table).events, statement.undoable).await {
@@ -53,8 +53,8 @@ pub(super) async fn capture(
     }
     let mut changes = Vec::new();
     let images = run(site, statement, &tables).await?;
-    for ((write, table), (shape, rows)) in statement.writes.iter().zip(&tables).zip(images) {
-        if shape != table.shape.own && !rows.is_empty() {
+    for ((write, table), (witness, rows)) in statement.writes.iter().zip(&tables).zip(images) {
+        if !rows.is_empty() && witness::shape(site, table, &witness).await? != table.shape {
             statement.hints.recheck = true;
             return Ok(None);
         }
@@ -112,11 +112,11 @@ async fn run(site: &mut Site<'_>, statement: &Statement<'_>, tables: &[Arc<Table
             .wire
             .rows(Query { limits: site.limits, ..Query::new(Form::Counted, rewriter.returning_images()?) })
             .await?;
-        let shape = rows.first().map(|row| row[2].bytes().into()).unwrap_or_default();
+        let witness = rows.first().map(|row| row[2].clone()).unwrap_or_default();
         let pair = |mut row: Vec<Value>| [0, 1].map(|place| std::mem::take(&mut row[place]));
-        return Ok(vec![(shape, rows.into_iter().map(pair).collect())]);
+        return Ok(vec![(witness, rows.into_iter().map(pair).collect())]);
     }
-    let sql = rewriter.stashing_images(&Log::new(site.dialect(), &site.catalog.options).undo_log)?;
+    let sql = rewriter.stashing_images(&own_table(Flavor::Postgres, &site.catalog.options, "undo_log"))?;
     site.wire.run(Query::new(if only_counts { Form::Counted } else { Form::Answer }, sql)).await?;
     let most = site.limits.map_or(usize::MAX, |limits| limits.bytes.saturating_mul(3)).min(i32::MAX as usize);
     let stash = format!(
@@ -124,17 +124,15 @@ async fn run(site: &mut Site<'_>, statement: &Statement<'_>, tables: &[Arc<Table
     );
     let stash = site.wire.rows(Query::own(stash, [])).await?.concat().pop().unwrap_or_default();
     site.allow(0, if stash.is_null() { usize::MAX } else { 0 })?;
-    let pair = |pair: &str| {
-        let (before, after) = pair.split_once(':').unwrap_or_default();
-        [before, after].map(|image| Value::Bytes(hex::decode(image).unwrap_or_default()))
-    };
+    let unhex = |text: &str| Value::Bytes(hex::decode(text).unwrap_or_default());
+    let pair = |pair: &str| <[_; 2]>::from(pair.split_once(':').unwrap_or_default()).map(unhex);
     let text = stash.text();
     let lines: Vec<_> = text.lines().collect();
     Ok(lines
         .as_chunks()
         .0
         .iter()
-        .map(|[shape, rows]| (shape.as_bytes().into(), rows.split_whitespace().map(pair).collect()))
+        .map(|[witness, rows]| (unhex(witness), rows.split_whitespace().map(pair).collect()))
         .collect())
 }
 

@@ -3,7 +3,9 @@
 mod capture;
 mod catalog;
 mod rewrite;
+mod routines;
 mod values;
+mod witness;
 
 use async_trait::async_trait;
 
@@ -19,17 +21,20 @@ struct Postgres;
 const SYNTAX: Syntax = Syntax {
     flavor: Flavor::Postgres,
     begin_write: "BEGIN",
+        // A plan made while `undo_log` was empty would go on scanning it as it grows.
     begin_phase_two: "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET CONSTRAINTS ALL DEFERRED; \
-        SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '20s'; \
+        SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '20s'; SET LOCAL enable_seqscan = off; SET LOCAL jit = off; \
         SET LOCAL idle_in_transaction_session_timeout = '20s'",
     limit_idle: "SET LOCAL idle_in_transaction_session_timeout = '{}s'",
     unlimit_idle: "",
+    brief_waits: ["SET LOCAL lock_timeout = '20ms'", ""],
     for_update: " FOR UPDATE",
     on_conflict_skip: "ON CONFLICT DO NOTHING",
-    text: "text",
+    text: "text COLLATE \"C\"",
     blob: "bytea",
     table_options: "",
     random_id: "gen_random_uuid()",
+    code_version: routines::CODE_VERSION,
     read_only: ["BEGIN READ ONLY", "ROLLBACK"],
     // A promotion starts a new timeline.
     describe: "SELECT current_database(), current_user,
@@ -53,12 +58,12 @@ impl Dialect for Postgres {
     }
 
     async fn shape(&self, site: &mut Site<'_>, _: &Name, table: &Table, _: bool) -> Result<Shape> {
-        let rows = site.wire.rows(Query::own(format!("SELECT {}", table.shape_sql), [])).await?;
-        Ok(Shape { own: rows[0][0].bytes().into(), children: None })
+        let witness = witness::probe(site, table).await?;
+        witness::shape(site, table, &witness).await
     }
 
     async fn routines(&self, wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<Routine>> {
-        catalog::routines(wire, calls).await
+        routines::routines(wire, calls).await
     }
 
     fn image(&self, table: &Table, alias: &str) -> String {

@@ -23,24 +23,24 @@ pub(super) struct Rewriter<'a> {
 }
 
 impl Rewriter<'_> {
-    /// For a lone write with no RETURNING: each row is an image before, one after, and the table's shape.
+    /// For a lone write with no RETURNING: each row is an image before, one after, and the table's witness.
     pub fn returning_images(&self) -> Result<String> {
-        let mut sql = self.with_list()?;
-        sql.text(" SELECT rescind_before, rescind_after, ")
-            .text(&self.tables[0].shape_sql)
-            .text(" FROM rescind_0");
+        let mut sql = Splice::new(self.source());
+        sql.piece(self.statement.with.span);
+        self.write(&mut sql, 0)?;
+        sql.text(", ").text(&self.tables[0].witness_sql);
         Ok(sql.finish().unwrap_or_default())
     }
 
     /// The rows are the caller's, so the images go into a setting: for each write a line with its table's
-    /// shape, and a line of `before:after` in hexadecimal. Only a writing entry is sure to be run.
+    /// witness, and a line of `before:after` in hexadecimal. Only a writing entry is sure to be run.
     pub fn stashing_images(&self, undo_log: &str) -> Result<String> {
         let Statement { plan, with, writes, .. } = self.statement;
         let mut sql = self.with_list()?;
         sql.text(&format!(", rescind_stash AS (INSERT INTO {undo_log} (part) SELECT 0 WHERE set_config('rescind.images', concat(''"));
         for (index, table) in self.tables.iter().enumerate() {
-            sql.text(", ").text(&table.shape_sql).text(&format!(
-                ", chr(10), (SELECT string_agg(concat(encode(rescind_before, 'hex'), ':', encode(rescind_after, 'hex')), ' ') \
+            sql.text(", encode(").text(&table.witness_sql).text(&format!(
+                ", 'hex'), chr(10), (SELECT string_agg(concat(encode(rescind_before, 'hex'), ':', encode(rescind_after, 'hex')), ' ') \
                  FROM rescind_{index}), chr(10)"
             ));
         }
