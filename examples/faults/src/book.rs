@@ -11,6 +11,8 @@ use sqlx::Connection;
 use tempfile::TempDir;
 use url::Url;
 
+use crate::errands::Mailbox;
+
 pub const ACCOUNTS: i64 = 20;
 pub const OPENING_BALANCE: i64 = 1000;
 
@@ -27,11 +29,17 @@ pub struct Entry {
 /// A wrapped pool of any kind.
 pub trait Book: Send + Sync {
     fn post(&self, entry: Entry) -> BoxFuture<'_, Result<(), Error>>;
+
+    fn mailbox(&self) -> &dyn Mailbox;
 }
 
 struct Wrapped<DB: rescind::Database>(rescind::Pool<DB>, Engine);
 
 impl<DB: rescind::Database + Driver> Book for Wrapped<DB> {
+    fn mailbox(&self) -> &dyn Mailbox {
+        &self.0
+    }
+
     fn post(&self, Entry { transfer, account, amount, together }: Entry) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async move {
             let update = self.1.spell("update accounts set balance = balance + ? where id = ?");

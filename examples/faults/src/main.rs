@@ -4,6 +4,7 @@
 
 mod bank;
 mod book;
+mod errands;
 mod relay;
 mod scenarios;
 mod service;

@@ -15,7 +15,10 @@ use tokio::{
     sync::watch,
 };
 
-use crate::book::{self, Book, Entry};
+use crate::{
+    book::{self, Book, Entry},
+    errands::Errand,
+};
 
 pub const SETUP_VARIABLE: &str = "FAULTS_SERVICE";
 
@@ -33,6 +36,8 @@ pub enum Order {
     GoOn,
     /// Post an entry to the last database, as a participant.
     Join { context: String, entry: Entry },
+    /// Send, relay, or run under a key.
+    Errand(Errand),
     /// Register the step that credits the last database.
     RegisterStep,
     /// Run that step, as a participant.
@@ -68,6 +73,16 @@ pub enum Told {
     Unknown,
     /// It died first.
     Nothing,
+}
+
+impl Told {
+    pub fn of<T>(ended: &Result<T>) -> Self {
+        match ended {
+            Ok(_) => Self::Committed,
+            Err(error) if error.downcast_ref().map(Error::kind) == Some(ErrorKind::Unknown) => Self::Unknown,
+            Err(_) => Self::RolledBack,
+        }
+    }
 }
 
 /// Dropping it is `kill -9`.
@@ -175,6 +190,7 @@ pub async fn serve(Setup { coordinator, urls }: Setup) -> Result<()> {
                 tell(&News::Ready);
             }
             Order::GoOn => drop(halt.take()),
+            Order::Errand(errand) => drop(tokio::spawn(errand.run(rescind, books))),
             Order::RegisterStep => {
                 step = Some(crate::scenarios::Holds::register(&rescind, &urls[urls.len() - 1]).await?);
                 tell(&News::Ready);
@@ -214,11 +230,7 @@ async fn transfer(rescind: Rescind, books: Vec<Arc<dyn Book>>, entries: [(usize,
         ensure!(!declined, "declined");
         Ok(())
     };
-    let told = match rescind.retrying(TransactionOptions::new("transfer"), attempt).await {
-        Ok(()) => Told::Committed,
-        Err(error) if error.downcast_ref().map(Error::kind) == Some(ErrorKind::Unknown) => Told::Unknown,
-        Err(_) => Told::RolledBack,
-    };
+    let told = Told::of(&rescind.retrying(TransactionOptions::new("transfer"), attempt).await);
     tell(&News::Told { transfer, told });
 }
 

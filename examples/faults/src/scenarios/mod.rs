@@ -2,6 +2,8 @@
 
 mod coordinator;
 mod databases;
+mod idempotency;
+mod messages;
 mod services;
 mod standby;
 mod steps;
@@ -104,5 +106,7 @@ pub fn all() -> Vec<Scenario> {
         },
     ]);
     all.extend(steps::all());
+    all.extend(messages::all());
+    all.extend(idempotency::all());
     all
 }
