@@ -15,7 +15,12 @@ impl<DB: Database> Pool<DB> {
     /// Registers a try, confirm and cancel. Do so once, when the service starts, and keep the handle: from then
     /// on this service also finishes the steps that any other recorded under this name in this database.
     pub fn tcc<H: Tcc>(&self, options: impl Into<StepOptions>, handler: H) -> Result<StepOf<H>, Error> {
-        register(&self.home.rescind, &self.home.store, options.into(), handler)
+        let pool = self.clone();
+        let accepted = Box::new(move || {
+            let pool = pool.clone();
+            async move { pool.ready().await }.boxed()
+        });
+        register(&self.home.rescind, &self.home.store, accepted, options.into(), handler)
     }
 
     /// Like [`Self::tcc`], for an action that needs no confirm. They are called as [`Tcc::attempt`] and

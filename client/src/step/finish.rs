@@ -15,15 +15,22 @@ use crate::{
     undo::{StepRecord, Store, Tried, without_values},
 };
 
+/// Waits until the coordinator has accepted the database itself, and so knows that it is no copy.
+pub(crate) type Accepted = Box<dyn Fn() -> BoxFuture<'static, Result<(), Error>> + Send + Sync>;
+
 pub(super) struct Finisher<H> {
     pub store: Arc<Store>,
+    pub accepted: Accepted,
     pub options: StepOptions,
     pub handler: Arc<H>,
 }
 
 impl<H: Tcc> Resource for Finisher<H> {
     fn describe(&self, cluster: u64) -> BoxFuture<'_, Result<Attach, Error>> {
-        Box::pin(async move { Ok(self.store.describe_handler(&self.options.name, Some(cluster)).await?) })
+        Box::pin(async move {
+            (self.accepted)().await?;
+            Ok(self.store.describe_handler(&self.options.name, Some(cluster)).await?)
+        })
     }
 
     fn work(&self, job: Job) -> BoxFuture<'_, work_result::Result> {

@@ -12,7 +12,10 @@ use std::{fmt, sync::Arc, time::Duration};
 use futures_util::{FutureExt, future::BoxFuture};
 use serde::{Serialize, de::DeserializeOwned};
 
-use self::{attempt::Recorder, finish::Finisher};
+use self::{
+    attempt::Recorder,
+    finish::{Accepted, Finisher},
+};
 use crate::{Error, ErrorKind, Rescind, undo::Store};
 
 const MAX_NAME_BYTES: usize = 64;
@@ -130,12 +133,14 @@ pub type StepOf<H> = Step<<H as Tcc>::Input, <H as Tcc>::Output, <H as Tcc>::Err
 pub(crate) fn register<H: Tcc>(
     rescind: &Rescind,
     store: &Arc<Store>,
+    accepted: Accepted,
     options: StepOptions,
     handler: H,
 ) -> Result<StepOf<H>, Error> {
     options.validate()?;
     let handler = Arc::new(handler);
-    let finisher = Finisher { store: store.clone(), options: options.clone(), handler: handler.clone() };
+    let finisher =
+        Finisher { store: store.clone(), accepted, options: options.clone(), handler: handler.clone() };
     let recorder = Recorder::new(rescind, store, options, rescind.attach(Arc::new(finisher)));
     let attempt = move |id, input| {
         let handler = handler.clone();

@@ -107,19 +107,21 @@ async fn abandoning_a_retired_handler_lets_the_older_steps_go_on() {
 }
 
 #[tokio::test]
-async fn a_record_that_a_failover_lost_is_not_taken_for_a_finished_step() {
+async fn a_copy_takes_no_steps_and_a_record_that_a_failover_lost_is_reported() {
     let (site, provider) = (Site::new(1, Engine::Sqlite).await, Provider::default());
     let (rescind, pool) = site.wrapped().await;
     pool.ready().await.unwrap();
     let folder = tempfile::tempdir().unwrap();
     let standby = folder.path().join("app.db").display().to_string();
     site.db.run(&format!("vacuum into '{standby}'")).await;
+    let promoted =
+        client(&site.cluster).wrap(sqlx::SqlitePool::connect(&format!("sqlite://{standby}")).await.unwrap());
+    let successor = provider.on(&promoted, "pay");
+    assert!(successor.ready().await.unwrap_err().to_string().contains("one is a copy"));
+
     let transaction = tried(&rescind, &[(&provider.on(&pool, "pay"), "a")]).await;
     drop(pool);
     transaction.commit().await.unwrap();
-
-    let promoted = rescind.wrap(sqlx::SqlitePool::connect(&format!("sqlite://{standby}")).await.unwrap());
-    let _pay = provider.on(&promoted, "pay");
     let concern = site.admin.until("overview", "/attention/items/0/kind", "retrying").await.to_string();
     assert!(concern.contains("written on another server, and is missing on this one"), "{concern}");
 }
