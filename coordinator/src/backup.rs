@@ -1,9 +1,14 @@
-//! The backup file: a header, the state as a snapshot holds it, and a checksum.
+//! The backup file: a header, the state as a snapshot holds it, and a checksum. A data folder can stand in for one.
 
+use ::raft::prelude::EntryType;
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::{FORMAT_VERSION, state::State};
+use crate::{
+    FORMAT_VERSION,
+    raft::Stored,
+    state::{Batch, State},
+};
 
 const MAGIC: &[u8] = b"rescind backup\n";
 
@@ -27,4 +32,21 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<State> {
         "it has format {version}, and this program reads up to {FORMAT_VERSION}: upgrade it"
     );
     State::decode(state).context("its contents cannot be read")
+}
+
+/// The state as far as a node knew its log to be committed. Later entries may have been overruled.
+pub(crate) fn replay(stored: &Stored) -> Result<State> {
+    ensure!(!stored.snapshot.is_empty(), "its node never joined a cluster");
+    let mut state = State::decode(&stored.snapshot.data).context("its snapshot cannot be read")?;
+    let committed = stored.snapshot.get_metadata().index + 1..=stored.hard_state.commit;
+    for entry in stored.entries.iter().filter(|entry| committed.contains(&entry.index)) {
+        if entry.entry_type == EntryType::EntryNormal && !entry.data.is_empty() {
+            let batch: Batch = postcard::from_bytes(&entry.data)
+                .with_context(|| format!("log entry {} cannot be read", entry.index))?;
+            let mut effects = Vec::new();
+            state.advance(batch.now_ms, &mut effects);
+            batch.commands.into_iter().for_each(|command| drop(state.apply(command, &mut effects)));
+        }
+    }
+    Ok(state)
 }

@@ -12,10 +12,11 @@
 
 use std::{
     fs::{self, File},
-    io::{ErrorKind, Read, Seek, Write},
-    os::unix::fs::DirBuilderExt,
+    io::{ErrorKind, Write},
+    os::unix::fs::{DirBuilderExt, FileExt},
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use ::raft::prelude::{Entry, HardState, Snapshot};
@@ -40,7 +41,7 @@ pub struct Folder {
     /// Random, and made with the folder.
     pub id: u64,
     path: PathBuf,
-    engine: Engine,
+    engine: Arc<Engine>,
     mark_file: File,
     mark: Mark,
     _lock: File,
@@ -104,6 +105,12 @@ impl Folder {
             .with_context(|| format!("cannot use the data folder {}", path.display()))
     }
 
+    /// What the folder of a node that is not running holds, whichever node that is.
+    pub(crate) fn read(path: &Path) -> Result<Stored> {
+        let label = read_label(path)?.context("it has no node.toml, so it is not a node's data folder")?;
+        Ok(Self::open_unnamed(path, label.node, Stored::default)?.1)
+    }
+
     fn open_unnamed(path: &Path, node: NodeId, first: impl FnOnce() -> Stored) -> Result<(Self, Stored)> {
         // The log holds lease secrets, and the folder itself may have been made by somebody else.
         create_private_dir(&path.join("log"))?;
@@ -114,7 +121,7 @@ impl Folder {
             }
             other => other?,
         }
-        let known_id = read_label(path, node)?;
+        let known_id = read_label(path)?.map(|label| label.folder_of(node)).transpose()?;
         let config = raft_engine::Config {
             dir: path.join("log").to_str().context("its path is not UTF-8")?.to_owned(),
             target_file_size: ReadableSize::mb(8),
@@ -123,7 +130,8 @@ impl Folder {
             batch_compression_threshold: ReadableSize(0),
             ..Default::default()
         };
-        let engine = Engine::open(config).with_context(|| format!("its log is damaged. {REPLACE}"))?;
+        let engine = catch_failed_sync(|| Engine::open(config)).with_context(|| write_failure(path))?;
+        let engine = Arc::new(engine.with_context(|| format!("its log is damaged. {REPLACE}"))?);
         let mark_file = File::options()
             .read(true)
             .write(true)
@@ -162,8 +170,9 @@ impl Folder {
             index = last;
         }
         let mut words = [[0; 8]; 3];
-        self.mark_file.rewind()?;
-        self.mark_file.read_exact(words.as_flattened_mut()).context("the file `durable` is cut short")?;
+        self.mark_file
+            .read_exact_at(words.as_flattened_mut(), 0)
+            .context("the file `durable` is cut short")?;
         let [term, vote, reached] = words.map(u64::from_le_bytes);
         let HardState { term: logged_term, vote: logged_vote, .. } = stored.hard_state;
         ensure!(index >= reached, "it ends at entry {index}, but had reached entry {reached}");
@@ -177,8 +186,8 @@ impl Folder {
 
     /// The mark need not be synced unless it falls: one that a power cut leaves behind is still true.
     fn set_mark(&mut self, mark: Mark, sync: bool) -> Result<()> {
-        self.mark_file.rewind()?;
-        self.mark_file.write_all([mark.term, mark.vote, mark.index].map(u64::to_le_bytes).as_flattened())?;
+        self.mark_file
+            .write_all_at([mark.term, mark.vote, mark.index].map(u64::to_le_bytes).as_flattened(), 0)?;
         if sync {
             self.mark_file.sync_data()?;
         }
@@ -200,46 +209,64 @@ impl Folder {
                 self.set_mark(Mark { index: kept, ..self.mark }, true)?;
             }
             batch.put_message(GROUP, HARD_STATE.to_vec(), hard_state)?;
-            // raft-engine panics when a sync fails.
-            catch_unwind(AssertUnwindSafe(|| self.engine.write(&mut batch, true)))
-                .ok()
-                .context("a sync failed")??;
+            catch_failed_sync(|| self.engine.write(&mut batch, true))??;
             let has_voted = (hard_state.term, hard_state.vote) != (self.mark.term, self.mark.vote);
             self.set_mark(
                 Mark { term: hard_state.term, vote: hard_state.vote, index },
                 sync_mark || has_voted,
             )
         };
-        write().with_context(|| self.write_failure())
+        write().map_err(|error| self.give_up(error))
     }
 
-    fn write_failure(&self) -> String {
-        format!(
-            "cannot write to the data folder {}. Free space or mend the disk, then start the node again",
-            self.path.display()
-        )
+    /// Leaves the log open for good: closing it would sync again, and abort the process before it had said why.
+    fn give_up(&self, error: anyhow::Error) -> anyhow::Error {
+        std::mem::forget(self.engine.clone());
+        error.context(write_failure(&self.path))
     }
 }
 
-/// The folder's id, unless it is new.
-fn read_label(path: &Path, node: NodeId) -> Result<Option<u64>> {
+fn write_failure(path: &Path) -> String {
+    format!(
+        "cannot write to the data folder {}. Free space or mend the disk, then start the node again",
+        path.display()
+    )
+}
+
+/// raft-engine panics when a sync fails.
+fn catch_failed_sync<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).ok().context("a sync failed")
+}
+
+fn damaged_label() -> String {
+    format!("its node.toml is damaged. {REPLACE}")
+}
+
+/// Nothing if the folder is new.
+fn read_label(path: &Path) -> Result<Option<Label>> {
     let text = match fs::read_to_string(path.join("node.toml")) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         text => text?,
     };
-    let damaged = || format!("its node.toml is damaged. {REPLACE}");
-    let label: Label = toml::from_str(&text).with_context(damaged)?;
+    let label: Label = toml::from_str(&text).with_context(damaged_label)?;
     ensure!(
         label.format <= FORMAT_VERSION,
         "it has format {}, and this program reads up to {FORMAT_VERSION}: upgrade it",
         label.format
     );
-    ensure!(
-        label.node == node,
-        "it belongs to node {}, not node {node}. Check --id and --data-dir",
-        label.node
-    );
-    u64::from_str_radix(&label.folder, 16).map(Some).with_context(damaged)
+    Ok(Some(label))
+}
+
+impl Label {
+    /// The folder's id, if it is this node's.
+    fn folder_of(self, node: NodeId) -> Result<u64> {
+        ensure!(
+            self.node == node,
+            "it belongs to node {}, not node {node}. Check --id and --data-dir",
+            self.node
+        );
+        u64::from_str_radix(&self.folder, 16).with_context(damaged_label)
+    }
 }
 
 impl Disk for Folder {
@@ -261,7 +288,7 @@ impl Disk for Folder {
         batch.put_message(GROUP, SNAPSHOT.to_vec(), snapshot)?;
         let index = if keep_from.is_some() { self.mark.index } else { snapshot.get_metadata().index };
         self.write(batch, hard_state, index, index, true)?;
-        self.engine.purge_expired_files().with_context(|| self.write_failure())?;
-        Ok(())
+        let purge = || -> Result<_> { Ok(catch_failed_sync(|| self.engine.purge_expired_files())??) };
+        purge().map(drop).map_err(|error| self.give_up(error))
     }
 }

@@ -51,8 +51,8 @@ pub struct Settings {
     #[command(flatten)]
     pub security: SecuritySettings,
 
-    /// How long a silent leader is waited for: between this and twice this
-    #[arg(long, env = "RESCIND_ELECTION_TIMEOUT", value_name = "TIME", default_value = "2s", value_parser = humantime::parse_duration, help_heading = "Limits")]
+    /// How long a silent leader is waited for
+    #[arg(long, env = "RESCIND_ELECTION_TIMEOUT", value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration, help_heading = "Limits")]
     pub election_timeout: Duration,
     /// How long a silent client keeps its open transactions
     #[arg(long, env = "RESCIND_LEASE_TIMEOUT", value_name = "TIME", default_value = "7s", value_parser = humantime::parse_duration, help_heading = "Limits")]

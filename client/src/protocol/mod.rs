@@ -26,9 +26,11 @@ pub use self::lease::Begin;
 use self::{lease::HeldLease, pending::Pending, search::Search};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_millis(400);
+/// While requests are unanswered, so that a leader's silence is noticed as soon as its followers notice it.
+const BUSY_HEARTBEAT_EVERY: Duration = Duration::from_millis(100);
 /// How long a node may leave a Hello or a Heartbeat unanswered. Well within a lease, so that a frozen
 /// leader's successor is found in time.
-const SILENCE_LIMIT: Duration = Duration::from_millis(1500);
+const SILENCE_LIMIT: Duration = Duration::from_millis(1000);
 const GOODBYE_WAIT: Duration = Duration::from_secs(2);
 const MAX_PENDING: usize = 100_000;
 /// The id of messages whose answers nobody waits for.
@@ -276,14 +278,16 @@ impl<W> Session<W> {
 
     /// Sends heartbeats, leaves a silent node, and gives up on requests that have waited too long.
     pub fn tick(&mut self, now: Duration) {
-        // Until the election, the other nodes keep pointing to a frozen leader: those tries must stay short.
+        // A frozen node is tried again and again: those tries must stay short.
         let doublings = if self.phase == Phase::Greeting { self.silences / 4 } else { self.silences };
         let limit = SILENCE_LIMIT * (1 << doublings.min(3));
         if self.phase != Phase::Down && self.probed_at.is_some_and(|at| now >= at + limit) {
             self.silences += 1;
+            self.search.shun(now);
             self.disconnected(now, "it does not answer", false);
         }
-        if self.phase == Phase::Up && now >= self.heartbeat_at + HEARTBEAT_EVERY && self.closes_at.is_none() {
+        let interval = if self.pending.is_empty() { HEARTBEAT_EVERY } else { BUSY_HEARTBEAT_EVERY };
+        if self.phase == Phase::Up && now >= self.heartbeat_at + interval && self.closes_at.is_none() {
             self.heartbeat_at = now;
             self.probed_at.get_or_insert(now);
             self.post(UNNUMBERED, Request::Heartbeat(Heartbeat {}));

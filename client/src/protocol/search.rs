@@ -6,6 +6,7 @@ use std::time::Duration;
 const SHORT_PAUSE: Duration = Duration::from_millis(40);
 const LONG_PAUSE: Duration = Duration::from_millis(500);
 const LONG_OUTAGE: Duration = Duration::from_secs(3);
+const SHUN: Duration = Duration::from_secs(2);
 
 pub(super) struct Search {
     addresses: Vec<String>,
@@ -14,6 +15,8 @@ pub(super) struct Search {
     suggested: Option<String>,
     /// Whether `current` was suggested. Its own suggestion is not taken, so two nodes can't hide a third.
     followed: bool,
+    /// The last node to fall silent, and when.
+    silent: Option<(String, Duration)>,
     tried_in_lap: usize,
     rejections: usize,
     failed_at: Duration,
@@ -30,6 +33,7 @@ impl Search {
             current: String::new(),
             suggested: None,
             followed: false,
+            silent: None,
             tried_in_lap: 0,
             rejections: 0,
             failed_at: Duration::ZERO,
@@ -48,18 +52,25 @@ impl Search {
             self.tried_in_lap = 0;
         }
         self.followed = self.suggested.is_some();
-        self.current = self.suggested.take().unwrap_or_else(|| self.take_turn());
+        self.current = self.suggested.take().unwrap_or_else(|| self.take_turn(now));
         Some(self.current.clone())
     }
 
-    /// Passes over the node that has just failed: if it is frozen, each try costs a time-out.
-    fn take_turn(&mut self) -> String {
-        if self.addresses[self.turn % self.addresses.len()] == self.current {
-            self.turn += 1;
-        }
-        self.turn += 1;
+    /// Passes over the node that has just failed, and one that was silent: each try of it costs a time-out.
+    fn take_turn(&mut self, now: Duration) -> String {
+        let silent = self.silent.as_ref().filter(|(_, at)| now < *at + SHUN).map(|(address, _)| address);
+        let address = |turn: usize| &self.addresses[turn % self.addresses.len()];
+        let lap = (self.turn..self.turn + self.addresses.len())
+            .min_by_key(|&turn| (Some(address(turn)) == silent, *address(turn) == self.current));
+        let turn = lap.unwrap_or(self.turn);
+        self.turn = turn + 1;
         self.tried_in_lap += 1;
-        self.addresses[(self.turn - 1) % self.addresses.len()].clone()
+        address(turn).clone()
+    }
+
+    /// The current node is silent. For a while it is tried only if another suggests it, or there is no other.
+    pub fn shun(&mut self, now: Duration) {
+        self.silent = Some((self.current.clone(), now));
     }
 
     pub fn suggest(&mut self, leader: String) {

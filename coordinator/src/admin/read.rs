@@ -163,7 +163,7 @@ pub fn describe_cluster(view: &node::View) -> Cluster {
                 _ => NodeRole::Follower,
             },
             reachable: peer.map(|peer| peer.active),
-            lag: peer.map(|peer| raft.committed.saturating_sub(peer.matched)),
+            lag: peer.map(|peer| peer.lag),
         }
     });
     let id = (state.cluster != 0).then(|| format!("{:016x}", state.cluster));

@@ -13,7 +13,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub(super) struct Restore {
-    /// A file made by `rescind cluster backup`
+    /// A file made by `rescind cluster backup`, or a stopped node's data folder, or a copy of one
     backup: PathBuf,
     /// A folder that no node has used
     #[arg(long, env = "RESCIND_DATA_DIR", value_name = "DIR", default_value = "rescind-data")]
@@ -25,7 +25,10 @@ pub(super) struct Restore {
 
 impl Restore {
     pub(super) fn run(self) -> Result<()> {
-        let read = || backup::decode(&fs::read(&self.backup)?);
+        let read = || match self.backup.is_dir() {
+            true => backup::replay(&Folder::read(&self.backup)?),
+            false => backup::decode(&fs::read(&self.backup)?),
+        };
         let state = read().with_context(|| format!("cannot restore {}", self.backup.display()))?.restored();
         let folder = self.data_dir.display();
         ensure!(

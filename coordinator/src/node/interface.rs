@@ -33,7 +33,7 @@ pub struct Identity {
 /// Times and sizes that an operator may set.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// How long a silent leader is waited for: between this and twice this.
+    /// How long a silent leader is waited for: this, and up to a quarter more.
     pub election_ms: u64,
     /// How long a silent client keeps its lease and its stream.
     pub lease_ms: u64,
@@ -53,7 +53,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            election_ms: 2000,
+            election_ms: 1000,
             lease_ms: 7000,
             snapshot_bytes: 16 << 20,
             transactions: 500_000,
@@ -88,6 +88,8 @@ pub struct Envelope {
     pub cluster: u64,
     /// The data folder that the sender knows the receiver by, or 0.
     pub to_folder: u64,
+    /// How far the sender knows the receiver to have held the log.
+    pub to_reached: u64,
     pub message: Message,
 }
 

@@ -35,6 +35,9 @@ pub(super) struct Tenure {
     /// By the index of their entry.
     pub proposed: VecDeque<(u64, Vec<Sequel>)>,
     pub reads: BTreeMap<u64, Vec<Read>>,
+    /// By this node's clock, when it last proposed an entry, and last asked about reads.
+    pub proposed_at_ms: u64,
+    pub read_at_ms: u64,
     /// This node's clock, and cluster time, when it began.
     began_ms: (u64, u64),
 }
@@ -55,8 +58,9 @@ impl<N: Network> Machine<N> {
 
     pub(super) fn take_office(&mut self, term: u64, leader: Leader) {
         let began_ms = (self.clock_ms, self.state.now_ms);
+        let (proposed, reads) = Default::default();
         self.tenure =
-            Some(Tenure { term, leader, proposed: VecDeque::new(), reads: BTreeMap::new(), began_ms });
+            Some(Tenure { term, leader, proposed, reads, proposed_at_ms: 0, read_at_ms: 0, began_ms });
     }
 
     /// Drops the leader's duties. Its clients resend what is unanswered to the next.
@@ -103,8 +107,14 @@ impl<N: Network> Host for Machine<N> {
     fn send(&mut self, message: Message) -> bool {
         let Some(address) = self.address(message.to).map(str::to_owned) else { return false };
         let to_folder = self.state.members.get(&message.to).map_or(0, |member| member.folder);
-        let envelope =
-            Envelope { from: self.identity.clone(), cluster: self.state.cluster, to_folder, message };
+        let to_reached = self.state.reached.get(&message.to).copied().unwrap_or(0);
+        let envelope = Envelope {
+            from: self.identity.clone(),
+            cluster: self.state.cluster,
+            to_folder,
+            to_reached,
+            message,
+        };
         self.network.to_peer(&address, envelope)
     }
 
@@ -112,6 +122,7 @@ impl<N: Network> Host for Machine<N> {
         let batch: Batch =
             postcard::from_bytes(data).with_context(|| format!("log entry {index} cannot be read"))?;
         let Self { state, effects, .. } = self;
+        state.note_reached(&batch.reached);
         state.advance(batch.now_ms, effects);
         let Some(Tenure { leader, proposed, .. }) = self.tenure.as_mut().filter(|tenure| tenure.term == term)
         else {
@@ -145,6 +156,7 @@ impl<N: Network> Host for Machine<N> {
             ConfChangeType::AddNode => {}
             ConfChangeType::RemoveNode => {
                 self.state.members.remove(&id);
+                self.state.reached.remove(&id);
                 self.state.retired.insert(id);
                 self.heard.remove(&id);
             }

@@ -3,11 +3,11 @@
 use ::raft::prelude::{ConfChangeType, MessageType};
 use anyhow::{Result, ensure};
 
-use super::{Change, Config, Envelope, Failure, Identity, Network, Node, Reply};
+use super::{Change, Config, Envelope, Failure, Identity, Machine, Network, Node, Reply};
 use crate::{
     leader::Sequel,
-    raft::{Disk, Status},
-    state::{Command, NodeId, State},
+    raft::{Disk, Status, replace_me},
+    state::{Command, Member, NodeId, State},
 };
 
 /// How long an admin waits for a change. One that takes longer goes on without them.
@@ -36,7 +36,7 @@ pub(super) fn check_peers(config: &Config, state: &State, status: &Status) -> Re
 
 impl<D: Disk, N: Network> Node<D, N> {
     pub(super) fn receive(&mut self, envelope: Envelope) -> Result<()> {
-        let Envelope { from, cluster, to_folder, message } = envelope;
+        let Envelope { from, cluster, to_folder, to_reached, message } = envelope;
         let (state, own) = (&self.machine.state, &self.machine.config.identity);
         if message.from != from.id || message.to != own.id {
             return Ok(());
@@ -53,9 +53,9 @@ impl<D: Disk, N: Network> Node<D, N> {
         }
         ensure!(
             [0, own.member.folder].contains(&to_folder),
-            "the cluster knows node {id} by another data folder: this one was wiped or swapped, and has lost its \
-             votes. Remove it with `rescind cluster remove {id}`, and add a node with a new id and an empty folder",
-            id = own.id,
+            "the cluster knows node {} by another data folder: this one was wiped or swapped, and has lost its votes. {}",
+            own.id,
+            replace_me(own.id),
         );
         let known_folder = state.members.get(&from.id).map_or(0, |member| member.folder);
         if state.retired.contains(&from.id) || ![0, from.member.folder].contains(&known_folder) {
@@ -65,7 +65,7 @@ impl<D: Disk, N: Network> Node<D, N> {
             self.introduce(&from);
         }
         self.machine.heard.insert(from.id, from);
-        self.replica.step(message)
+        self.replica.step(message, to_reached)
     }
 
     /// Records a member's folder and addresses, if this node leads and they are news.
@@ -75,6 +75,16 @@ impl<D: Disk, N: Network> Node<D, N> {
             && self.replica.status().peers.contains_key(&identity.id)
         {
             tenure.leader.propose(Command::Introduce(identity.id, identity.member.clone()), Sequel::Nothing);
+        }
+    }
+
+    /// Otherwise a leader that joined later could not reach a founder that has been down from the start.
+    pub(super) fn introduce_absent_founders(&mut self) {
+        let Machine { config, state, .. } = &self.machine;
+        let mut absent = config.peers.clone();
+        absent.retain(|id, _| *id != config.identity.id && !state.members.contains_key(id));
+        for (id, address) in absent {
+            self.introduce(&Identity { id, member: Member { address, ..Member::default() } });
         }
     }
 
@@ -140,6 +150,9 @@ impl<D: Disk, N: Network> Node<D, N> {
 
     /// Gives learners their votes, and answers the changes that are done or overdue.
     pub(super) fn tend_membership(&mut self) {
+        if self.changes.is_empty() && !self.replica.has_learners() {
+            return;
+        }
         let status = self.replica.status();
         if let Some(&ready) = status.learners.iter().find(|&&id| is_caught_up(&status, id)) {
             self.replica.propose_membership(ConfChangeType::AddNode, ready, "");

@@ -25,6 +25,10 @@ use crate::{
 
 /// How long a removed node stays up, for the admin may have sent the removal through it.
 const LINGER_MS: u64 = 3000;
+/// While a round with the followers is under way, new work collects for the next, but not for longer than this.
+const COLLECT_MS: u64 = 4;
+/// So many commands repay a round of their own, which keeps the leader working while its followers do.
+const WORTHWHILE_COMMANDS: usize = 48;
 
 /// A coordinator node.
 pub struct Node<D: Disk, N> {
@@ -47,10 +51,10 @@ impl<D: Disk, N: Network> Node<D, N> {
         if !stored.snapshot.is_empty() {
             machine.restore(&stored.snapshot.data)?;
         }
-        let mut replica =
+        let replica =
             Replica::new(id, disk, stored, election_ticks, snapshot_bytes, StdRng::from_rng(&mut random))?;
         membership::check_peers(&machine.config, &machine.state, &replica.status())?;
-        replica.hurry();
+
         Ok(Self {
             replica,
             machine,
@@ -63,6 +67,11 @@ impl<D: Disk, N: Network> Node<D, N> {
 
     pub fn state(&self) -> &State {
         &self.machine.state
+    }
+
+    /// The last entry that the state holds.
+    pub fn applied(&self) -> u64 {
+        self.replica.applied()
     }
 
     /// Whether services are served here now.
@@ -88,6 +97,7 @@ impl<D: Disk, N: Network> Node<D, N> {
 
     /// Takes one input. `clock_ms` is a monotonic clock with any origin.
     pub fn handle(&mut self, input: Input, clock_ms: u64) -> Result<()> {
+        self.sync()?;
         self.machine.set_clock(clock_ms);
         let Machine { state, tenure, .. } = &mut self.machine;
         match (input, tenure.as_mut().map(|tenure| &mut tenure.leader)) {
@@ -121,9 +131,10 @@ impl<D: Disk, N: Network> Node<D, N> {
         Ok(())
     }
 
-    /// Proposes what has collected, and does one round of writing, sending and applying. Says whether there
+    /// Proposes what has collected, and does one round of sending and applying. Says whether there
     /// was anything to do, in which case there may be more: call it again, after any inputs that are waiting.
     pub fn flush(&mut self, clock_ms: u64) -> Result<bool> {
+        self.sync()?;
         self.machine.set_clock(clock_ms);
         self.follow_role();
         self.propose();
@@ -141,6 +152,14 @@ impl<D: Disk, N: Network> Node<D, N> {
         Ok(was_busy)
     }
 
+    /// Writes what the last flush left for the disk. The next input or flush would do it, but a driver that calls
+    /// this first lets the flush's messages leave, and then starts the disk at once.
+    pub fn sync(&mut self) -> Result<()> {
+        self.replica.sync(&mut self.machine)?;
+        self.follow_role();
+        Ok(())
+    }
+
     /// Takes up or lays down the leader's duties, as raft has it.
     fn follow_role(&mut self) {
         let term = self.replica.serving_term();
@@ -153,21 +172,26 @@ impl<D: Disk, N: Network> Node<D, N> {
             let leader = Leader::new(&self.machine.state, self.machine.config.limits, &mut self.random);
             self.machine.take_office(term, leader);
             self.introduce(&self.machine.config.identity.clone());
+            self.introduce_absent_founders();
         }
     }
 
     fn propose(&mut self) {
-        let Machine { state, tenure: Some(Tenure { leader, proposed, reads, .. }), .. } = &mut self.machine
-        else {
-            return;
-        };
-        if leader.wants_entry(state) {
-            let batch = Batch { now_ms: leader.now_ms, commands: std::mem::take(&mut leader.out.commands) };
+        let Machine { state, tenure: Some(tenure), clock_ms, .. } = &mut self.machine else { return };
+        let Tenure { leader, proposed, reads, proposed_at_ms, read_at_ms, .. } = tenure;
+        let is_due = proposed.is_empty()
+            || *proposed_at_ms + COLLECT_MS <= *clock_ms
+            || leader.out.commands.len() >= WORTHWHILE_COMMANDS;
+        if is_due && leader.wants_entry(state) {
+            *proposed_at_ms = *clock_ms;
+            let commands = std::mem::take(&mut leader.out.commands);
+            let batch = Batch { now_ms: leader.now_ms, reached: self.replica.reached(), commands };
             let data = postcard::to_allocvec(&batch).expect("commands hold nothing that postcard refuses");
             let Some(index) = self.replica.propose(data) else { return self.machine.resign(None) };
             proposed.push_back((index, std::mem::take(&mut leader.out.sequels)));
         }
-        if !leader.out.reads.is_empty() {
+        if (reads.is_empty() || *read_at_ms + COLLECT_MS <= *clock_ms) && !leader.out.reads.is_empty() {
+            *read_at_ms = *clock_ms;
             self.last_read = self.last_read.wrapping_add(1);
             reads.insert(self.last_read, std::mem::take(&mut leader.out.reads));
             self.replica.read(self.last_read);

@@ -5,23 +5,25 @@
 
 mod log;
 mod screen;
+mod spares;
+mod watch;
 
 use std::collections::BTreeMap;
 
 use ::raft::{
-    Config, RawNode, SnapshotStatus, StateRole,
+    Config, RawNode, Ready, SnapshotStatus, StateRole,
     prelude::{ConfChange, ConfChangeType, ConfState, Entry, EntryType, Message, MessageType, Snapshot},
 };
 use anyhow::Result;
 use bytes::Bytes;
 pub use log::{Disk, Stored};
 use protobuf::Message as _;
-use rand::{RngExt, rngs::StdRng};
+use rand::rngs::StdRng;
+pub(crate) use screen::replace_me;
+use spares::Spares;
+use watch::{HEARTBEAT_TICKS, Watch};
 
-const HEARTBEAT_TICKS: usize = 2;
 const MAX_APPEND_BYTES: u64 = 1 << 20;
-/// When the leader's connection breaks, its followers stand for election this far apart.
-const STAGGER_TICKS: usize = 3;
 
 /// What a replica drives: a state machine and a network.
 pub(crate) trait Host {
@@ -57,17 +59,20 @@ pub struct Status {
 pub struct PeerStatus {
     /// The last entry that it is known to have.
     pub matched: u64,
+    /// Committed entries that it has been due, and is not known to have.
+    pub lag: u64,
     /// Whether it was heard from lately.
     pub active: bool,
 }
 
 pub(crate) struct Replica<D: Disk> {
     raw: RawNode<log::Log<D>>,
-    random: StdRng,
-    /// The election time-out, drawn here so that a seed repeats a run.
-    patience_ticks: usize,
-    ticks: u64,
-    heard_at_tick: BTreeMap<u64, u64>,
+    watch: Watch,
+    spares: Spares,
+    /// The turn that is under way.
+    unsynced: Option<Ready>,
+    /// For raft, once the turn is over: each snapshot's fate, and with no status each peer that took nothing.
+    reports: Vec<(u64, Option<SnapshotStatus>)>,
     applied: u64,
     /// Each with the index that must be applied first.
     reads: Vec<(u64, u64)>,
@@ -107,7 +112,7 @@ impl<D: Disk> Replica<D> {
         stored: Stored,
         election_ticks: usize,
         snapshot_bytes: u64,
-        mut random: StdRng,
+        random: StdRng,
     ) -> Result<Self> {
         let log = log::Log::new(disk, stored);
         let applied = log.snapshot_index();
@@ -124,12 +129,14 @@ impl<D: Disk> Replica<D> {
             ..Config::default()
         };
         let logger = slog::Logger::root(tracing_slog::TracingSlogDrain, slog::o!());
+        let (mut raw, mut watch) = (RawNode::new(&config, log, &logger)?, Watch::new(election_ticks, random));
+        watch.hurry(&mut raw.raft);
         Ok(Self {
-            raw: RawNode::new(&config, log, &logger)?,
-            patience_ticks: random.random_range(election_ticks..2 * election_ticks),
-            random,
-            ticks: 0,
-            heard_at_tick: BTreeMap::new(),
+            raw,
+            watch,
+            spares: Spares::default(),
+            unsynced: None,
+            reports: Vec::new(),
             applied,
             reads: Vec::new(),
             snapshot_bytes,
@@ -138,59 +145,49 @@ impl<D: Disk> Replica<D> {
     }
 
     pub(crate) fn tick(&mut self) {
-        self.ticks += 1;
-        let election_ticks = self.raw.raft.election_timeout();
-        if self.raw.raft.state != StateRole::Leader
-            && self.raw.raft.prs().is_singleton()
-            && self.raw.raft.promotable()
-        {
-            self.raw.raft.election_elapsed = self.patience_ticks;
-        }
-        self.raw.raft.set_randomized_election_timeout(self.patience_ticks);
-        if self.raw.tick() {
-            self.patience_ticks = self.random.random_range(election_ticks..2 * election_ticks);
-        }
+        self.watch.tick(&mut self.raw);
+        self.spares.is_due = true;
     }
 
-    /// Holds an election soon, for a cluster that has just started or whose leader's process has died. A false
-    /// alarm does no harm: the next heartbeat ends it, and nodes that still hear the leader refuse their votes.
-    pub(crate) fn hurry(&mut self) {
-        let raft = &mut self.raw.raft;
-        if raft.state == StateRole::Leader {
-            return;
-        }
-        let voters = raft.prs().conf().voters().ids();
-        let rank = voters.iter().filter(|&voter| voter < raft.id && voter != raft.leader_id).count();
-        let election_ticks = raft.election_timeout();
-        self.patience_ticks = (election_ticks + 2 + rank * STAGGER_TICKS).min(2 * election_ticks - 1);
-        raft.election_elapsed = election_ticks;
-    }
-
-    /// A peer's connection has broken: it counts as down until it is heard from again.
     pub(crate) fn lose(&mut self, peer: u64) {
-        self.heard_at_tick.remove(&peer);
-        if self.leader() == Some(peer) {
-            self.hurry();
-        }
+        self.watch.lose(&mut self.raw.raft, peer);
     }
 
-    /// Takes a message from a peer. It fails only if this node has lost entries that it acknowledged.
-    pub(crate) fn step(&mut self, message: Message) -> Result<()> {
-        if screen::admits(&self.raw.raft, &message)? {
-            self.heard_at_tick.insert(message.from, self.ticks);
+    /// Takes a message from a peer, which knows this node to have held the log up to `reached`. It fails only
+    /// if entries that were acknowledged are lost.
+    pub(crate) fn step(&mut self, message: Message, reached: u64) -> Result<()> {
+        if screen::admits(&self.raw.raft, &message, reached)? {
+            self.watch.hear(&mut self.raw.raft, &message);
             // Raft refuses only answers from nodes that are no longer members.
             let _ = self.raw.step(message);
         }
         Ok(())
     }
 
+    /// How far each member is known to hold the committed log. No member can ever hold less.
+    pub(crate) fn reached(&self) -> Vec<(u64, u64)> {
+        let raft = &self.raw.raft;
+        let mut reached: Vec<_> =
+            raft.prs().iter().map(|(&id, it)| (id, it.matched.min(raft.raft_log.committed))).collect();
+        reached.sort_unstable();
+        reached
+    }
+
+    pub(crate) fn applied(&self) -> u64 {
+        self.applied
+    }
+
+    pub(crate) fn has_learners(&self) -> bool {
+        !self.raw.raft.prs().conf().learners().is_empty()
+    }
+
     pub(crate) fn leader(&self) -> Option<u64> {
         Some(self.raw.raft.leader_id).filter(|&id| id != ::raft::INVALID_ID)
     }
 
-    /// The leader, or the node that it is handing over to.
+    /// Where to send a client: the leader unless it has gone quiet, or the node that it is handing over to.
     pub(crate) fn next_leader(&self) -> Option<u64> {
-        self.raw.raft.lead_transferee.or(self.leader())
+        self.raw.raft.lead_transferee.or(self.leader().filter(|&leader| self.watch.is_prompt(leader)))
     }
 
     /// The term, if this node leads it, has applied all earlier terms, and is not handing over.
@@ -224,14 +221,15 @@ impl<D: Disk> Replica<D> {
         self.raw.transfer_leader(to);
     }
 
-    /// Writes, sends and applies whatever is ready, and says whether anything was.
+    /// Sends and applies whatever is ready, and says whether anything was. Before any other call that changes
+    /// the replica, [`Self::sync`] must follow.
     pub(crate) fn turn(&mut self, host: &mut impl Host) -> Result<bool> {
         if !self.raw.has_ready() {
+            self.send(host, Vec::new());
             return Ok(false);
         }
         let mut ready = self.raw.ready();
-        let mut reports = Vec::new();
-        send(host, ready.take_messages(), &mut reports);
+        self.send(host, ready.take_messages());
         if let Some(hard_state) = ready.hs() {
             self.raw.mut_store().hard_state = hard_state.clone();
         }
@@ -246,26 +244,45 @@ impl<D: Disk> Replica<D> {
             );
         }
         self.apply(host, ready.take_committed_entries())?;
+        self.unsynced = Some(ready);
+        Ok(true)
+    }
+
+    /// Ends a turn: writes its entries, and sends and applies what had to wait for that.
+    pub(crate) fn sync(&mut self, host: &mut impl Host) -> Result<()> {
+        let Some(mut ready) = self.unsynced.take() else { return Ok(()) };
         // A commit index alone is written with the next entries: losing it only delays a restart.
         if ready.must_sync() {
             self.raw.mut_store().append(ready.take_entries())?;
         }
-        send(host, ready.take_persisted_messages(), &mut reports);
+        self.send(host, ready.take_persisted_messages());
         let mut rest = self.raw.advance_append(ready);
         if let Some(commit) = rest.commit_index() {
             self.raw.mut_store().hard_state.commit = commit;
         }
-        send(host, rest.take_messages(), &mut reports);
+        self.send(host, rest.take_messages());
         self.apply(host, rest.take_committed_entries())?;
         self.raw.advance_apply_to(self.applied);
-        for (peer, report) in reports {
+        for (peer, report) in self.reports.drain(..) {
             match report {
                 Some(status) => self.raw.report_snapshot(peer, status),
                 None => self.raw.report_unreachable(peer),
             }
         }
-        self.compact_if_due(host)?;
-        Ok(true)
+        self.compact_if_due(host)
+    }
+
+    /// A snapshot that was taken counts as delivered: if it is lost after all, the next probe finds that out.
+    fn send(&mut self, host: &mut impl Host, messages: Vec<Message>) {
+        for message in self.spares.sort(&self.raw.raft, &self.watch, messages) {
+            let (peer, is_snapshot) = (message.to, message.msg_type == MessageType::MsgSnapshot);
+            match (is_snapshot, host.send(message)) {
+                (true, true) => self.reports.push((peer, Some(SnapshotStatus::Finish))),
+                (true, false) => self.reports.push((peer, Some(SnapshotStatus::Failure))),
+                (false, false) => self.reports.push((peer, None)),
+                (false, true) => {}
+            }
+        }
     }
 
     fn apply(&mut self, host: &mut impl Host, entries: Vec<Entry>) -> Result<()> {
@@ -306,10 +323,11 @@ impl<D: Disk> Replica<D> {
         let ConfState { mut voters, mut learners, .. } = raft.prs().conf().to_conf_state();
         voters.sort_unstable();
         learners.sort_unstable();
-        let is_recent = |&tick: &u64| self.ticks - tick < raft.election_timeout() as u64;
+
         let peers = raft.prs().iter().filter(|_| raft.state == StateRole::Leader).map(|(&id, progress)| {
-            let active = id == raft.id || self.heard_at_tick.get(&id).is_some_and(is_recent);
-            (id, PeerStatus { matched: progress.matched, active })
+            let active = id == raft.id || self.watch.is_up(id, raft.election_timeout());
+            let lag = raft.raft_log.committed.saturating_sub(progress.matched + self.spares.held_entries(id));
+            (id, PeerStatus { matched: progress.matched, lag, active })
         });
         Status {
             leader: self.leader(),
@@ -321,20 +339,6 @@ impl<D: Disk> Replica<D> {
             voters,
             learners,
             peers: peers.collect(),
-        }
-    }
-}
-
-/// Notes each snapshot's fate, and with no status each peer that took nothing. A snapshot that was taken
-/// counts as delivered: if it is lost after all, the next probe finds that out.
-fn send(host: &mut impl Host, messages: Vec<Message>, reports: &mut Vec<(u64, Option<SnapshotStatus>)>) {
-    for message in messages {
-        let (peer, is_snapshot) = (message.to, message.msg_type == MessageType::MsgSnapshot);
-        match (is_snapshot, host.send(message)) {
-            (true, true) => reports.push((peer, Some(SnapshotStatus::Finish))),
-            (true, false) => reports.push((peer, Some(SnapshotStatus::Failure))),
-            (false, false) => reports.push((peer, None)),
-            (false, true) => {}
         }
     }
 }

@@ -90,18 +90,13 @@ pub(crate) struct Sockets {
     links: HashMap<String, mpsc::Sender<Envelope>>,
     security: Security,
     exporter: Option<Exporter>,
-    runtime: tokio::runtime::Handle,
+    /// Set whenever something is queued.
+    pub has_sent: bool,
 }
 
 impl Sockets {
     pub(crate) fn new(security: Security, exporter: Option<Exporter>) -> Self {
-        Self {
-            sessions: HashMap::default(),
-            links: HashMap::new(),
-            security,
-            exporter,
-            runtime: tokio::runtime::Handle::current(),
-        }
+        Self { sessions: HashMap::default(), links: HashMap::new(), security, exporter, has_sent: false }
     }
 
     pub(crate) fn open(&mut self, session: SessionId, outlet: Outlet) {
@@ -117,13 +112,15 @@ impl Network for Sockets {
     fn to_peer(&mut self, address: &str, envelope: Envelope) -> bool {
         if self.links.get(address).is_none_or(mpsc::Sender::is_closed) {
             let (link, queue) = mpsc::channel(peer::QUEUE_MESSAGES);
-            self.runtime.spawn(peer::link(address.to_owned(), queue, self.security.clone()));
+            tokio::spawn(peer::link(address.to_owned(), queue, self.security.clone()));
             self.links.insert(address.to_owned(), link);
         }
+        self.has_sent = true;
         self.links[address].try_send(envelope).is_ok()
     }
 
     fn to_session(&mut self, session: SessionId, message: ServerMessage) {
+        self.has_sent = true;
         if self.sessions.get(&session).is_some_and(|outlet| !outlet.send(message)) {
             self.close(session);
         }

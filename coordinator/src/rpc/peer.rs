@@ -88,7 +88,7 @@ async fn receive(
     handle: &Handle,
 ) -> Result<(), Status> {
     let (mut next, mut pieces) = (Some(first), BytesMut::new());
-    while let Some(Frame { cluster, to_folder, mut data, more, .. }) = next {
+    while let Some(Frame { cluster, to_folder, to_reached, mut data, more, .. }) = next {
         if more || !pieces.is_empty() {
             if pieces.len() + data.len() > MAX_MESSAGE_BYTES {
                 return Err(Status::out_of_range(format!(
@@ -102,7 +102,7 @@ async fn receive(
             // Parsed by copying: an entry that shared the connection's buffer would keep all of it alive.
             let message = Message::parse_from_bytes(&data)
                 .map_err(|_| Status::invalid_argument("the raft message is malformed"))?;
-            let envelope = Box::new(Envelope { from: from.clone(), cluster, to_folder, message });
+            let envelope = Box::new(Envelope { from: from.clone(), cluster, to_folder, to_reached, message });
             handle
                 .send(Input::Peer(envelope), data.len())
                 .await
@@ -164,11 +164,18 @@ async fn deliver(
     }
     let pump = async {
         let mut envelopes = stream::iter([first]).chain(queue);
-        while let Some(Envelope { cluster, to_folder, message, .. }) = envelopes.next().await {
+        while let Some(Envelope { cluster, to_folder, to_reached, message, .. }) = envelopes.next().await {
             let mut rest = Bytes::from(message.write_to_bytes()?);
             while !rest.is_empty() {
                 let data = rest.split_to(rest.len().min(FRAME_BYTES));
-                let frame = Frame { sender: sender.take(), cluster, to_folder, data, more: !rest.is_empty() };
+                let frame = Frame {
+                    sender: sender.take(),
+                    cluster,
+                    to_folder,
+                    to_reached,
+                    data,
+                    more: !rest.is_empty(),
+                };
                 if frames.send(frame).await.is_err() {
                     // The call is ending, and will say why.
                     return std::future::pending().await;

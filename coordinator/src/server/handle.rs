@@ -1,9 +1,6 @@
 //! The way in to a running node, from any task.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::Arc;
 
 use rescind_proto::{Inspection, Xid};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
@@ -43,13 +40,13 @@ pub struct Readiness {
 pub struct Handle {
     jobs: mpsc::Sender<Job>,
     bytes: Arc<Semaphore>,
-    pub(super) is_tick_queued: Arc<AtomicBool>,
+
     readiness: watch::Receiver<Readiness>,
 }
 
 impl Handle {
     pub(super) fn new(jobs: mpsc::Sender<Job>, readiness: watch::Receiver<Readiness>) -> Self {
-        Self { jobs, bytes: Arc::new(Semaphore::new(INBOX_BYTES)), is_tick_queued: Arc::default(), readiness }
+        Self { jobs, bytes: Arc::new(Semaphore::new(INBOX_BYTES)), readiness }
     }
 
     /// Runs a closure on the node's thread, which does nothing else meanwhile: keep it short.
@@ -103,15 +100,6 @@ impl Handle {
 
     pub(crate) async fn open(&self, session: SessionId, outlet: Outlet) -> Result<(), Failure> {
         self.submit(Job::Open(session, outlet)).await
-    }
-
-    /// At most one tick waits at a time, so a stalled node does not wake to find everybody overdue.
-    pub(super) async fn tick(&self) -> Result<(), Failure> {
-        if self.is_tick_queued.swap(true, Ordering::Relaxed) {
-            Ok(())
-        } else {
-            self.send(Input::Tick, 0).await
-        }
     }
 
     pub(super) async fn submit(&self, job: Job) -> Result<(), Failure> {

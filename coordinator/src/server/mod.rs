@@ -13,12 +13,12 @@ use tokio::{
     net::TcpListener,
     sync::{mpsc, watch},
     task::{JoinHandle, JoinSet},
-    time::{MissedTickBehavior, interval, timeout},
+    time::timeout,
 };
 
 use crate::{
     folder::Folder,
-    node::{Change, Config, Identity, Node, TICK_MS},
+    node::{Change, Config, Identity, Node},
     otlp::Exporter,
     raft::{self, Stored},
     rpc,
@@ -75,23 +75,23 @@ impl Server {
         let handle = Handle::new(jobs, readiness.subscribe());
         let router = crate::admin::router(handle.clone(), security.clone())?;
         let mut tasks = JoinSet::new();
-        tasks.spawn(rpc::serve(grpc, handle.clone(), security.clone()));
+
         match security.tls.clone() {
             Some(tls) => tasks.spawn(async move { Ok(axum::serve(tls.listener(http), router).await?) }),
             None => tasks.spawn(async move { Ok(axum::serve(http, router).await?) }),
         };
-        tasks.spawn(send_ticks(handle.clone()));
+
         tasks.spawn(reload_tokens(security.clone()));
-        let is_tick_queued = handle.is_tick_queued.clone();
-        let thread =
-            tokio::task::spawn_blocking(move || driver::drive(node, inbox, &is_tick_queued, &readiness));
+        let thread = tokio::task::spawn_blocking({
+            let (grpc, handle, security) = (grpc.into_std()?, handle.clone(), security.clone());
+            move || driver::Driver { node, inbox, readiness }.run(grpc, handle, security)
+        });
         Ok(Self { address, http_address, security, handle, thread, tasks })
     }
 
     /// Serves until `stop` resolves, then hands over leadership. An error is why the node could not go on.
     pub async fn run(mut self, stop: impl Future<Output = ()>) -> Result<()> {
-        let broken =
-            || anyhow!("the node stopped at a broken invariant; its log is intact, so start it again");
+        let broken = || anyhow!(driver::BROKEN);
         let served = tokio::select! {
             biased;
             ended = &mut self.thread => return ended.map_err(|_| broken())?,
@@ -105,15 +105,6 @@ impl Server {
         let _ = self.handle.submit(handle::Job::Stop).await;
         self.tasks.shutdown().await;
         self.thread.await.map_err(|_| broken())?.and(served)
-    }
-}
-
-async fn send_ticks(handle: Handle) -> Result<()> {
-    let mut ticks = interval(Duration::from_millis(TICK_MS));
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    loop {
-        ticks.tick().await;
-        handle.tick().await?;
     }
 }
 

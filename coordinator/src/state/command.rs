@@ -9,6 +9,8 @@ use super::{DatabaseId, Lease, Member, NodeId, admin};
 #[derive(Serialize, Deserialize)]
 pub struct Batch {
     pub now_ms: u64,
+    /// How far each member is known to hold the committed log.
+    pub reached: Vec<(NodeId, u64)>,
     pub commands: Vec<Command>,
 }
 

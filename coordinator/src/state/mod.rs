@@ -44,6 +44,8 @@ pub struct State {
     pub members: BTreeMap<NodeId, Member>,
     /// Ids that were removed, which no node may use again.
     pub retired: BTreeSet<NodeId>,
+    /// How far each member has held the log. One that holds less has been put back from a copy.
+    pub reached: BTreeMap<NodeId, u64>,
     pub leases: BTreeMap<u64, Lease>,
     pub databases: Databases,
     /// Those that are undecided, or have rows still to restore.
@@ -111,6 +113,13 @@ impl State {
             self.roll_back(xid, cause(Kind::Deadline, "it was still open at its deadline"), effects);
         }
         self.outcomes.forget(self.now_ms);
+    }
+
+    pub(crate) fn note_reached(&mut self, reached: &[(NodeId, u64)]) {
+        for &(id, index) in reached.iter().filter(|(id, _)| !self.retired.contains(id)) {
+            let known = self.reached.entry(id).or_default();
+            *known = index.max(*known);
+        }
     }
 
     /// When an open transaction next runs out of time.

@@ -1,6 +1,11 @@
 //! Three nodes in one thread, with a perfect network and disks that keep nothing.
 
-use std::{cell::RefCell, collections::VecDeque, rc::Rc, sync::Arc};
+use std::{
+    cell::RefCell,
+    collections::{BTreeSet, VecDeque},
+    rc::Rc,
+    sync::Arc,
+};
 
 use raft::prelude::{Entry, HardState, Snapshot};
 use rescind_coordinator::{
@@ -28,6 +33,7 @@ pub struct Traffic {
     peers: VecDeque<Envelope>,
     /// With no message where a stream was closed.
     pub sessions: Vec<(SessionId, Option<ServerMessage>)>,
+    closed: BTreeSet<SessionId>,
 }
 
 #[derive(Clone, Default)]
@@ -44,7 +50,10 @@ impl Network for Wires {
     }
 
     fn close(&mut self, session: SessionId) {
-        self.0.borrow_mut().sessions.push((session, None));
+        let mut traffic = self.0.borrow_mut();
+        if traffic.closed.insert(session) {
+            traffic.sessions.push((session, None));
+        }
     }
 }
 
@@ -54,6 +63,10 @@ pub struct Cluster {
     /// The node that clients talk to.
     pub leader: usize,
     pub cut_off: Option<usize>,
+    /// It sends, but receives nothing.
+    pub deaf: Option<usize>,
+    /// How many messages with entries each node has received.
+    pub appends: [usize; 3],
     clock_ms: u64,
 }
 
@@ -73,8 +86,15 @@ impl Cluster {
             Node::new(config, NoDisk, founding(1..=3, state.encode()), wires.clone(), [seed + id as u8; 32])
                 .unwrap()
         };
-        let mut cluster =
-            Self { nodes: (1..=3).map(node).collect(), wires, leader: 0, cut_off: None, clock_ms: 0 };
+        let mut cluster = Self {
+            nodes: (1..=3).map(node).collect(),
+            wires,
+            leader: 0,
+            cut_off: None,
+            deaf: None,
+            appends: [0; 3],
+            clock_ms: 0,
+        };
         cluster.await_leader();
         cluster
     }
@@ -117,7 +137,8 @@ impl Cluster {
             }
             for envelope in envelopes {
                 let [from, to] = [envelope.message.from, envelope.message.to].map(|id| id as usize - 1);
-                if self.cut_off.is_none_or(|node| node != from && node != to) {
+                if self.cut_off.is_none_or(|node| node != from && node != to) && self.deaf != Some(to) {
+                    self.appends[to] += usize::from(!envelope.message.entries.is_empty());
                     self.give(to, Input::Peer(Box::new(envelope))).unwrap();
                 }
             }

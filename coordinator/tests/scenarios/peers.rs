@@ -2,7 +2,7 @@
 
 use raft::prelude::{Entry, Message, MessageType};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rescind_coordinator::node::{Envelope, Input};
+use rescind_coordinator::node::{Envelope, Input, Limits, TICK_MS};
 
 use crate::{cluster::identity, play::Play};
 
@@ -10,7 +10,13 @@ use crate::{cluster::identity, play::Play};
 fn heartbeat(play: &Play) -> Envelope {
     let term = play.cluster.nodes[0].view().raft.term;
     let message = Message { msg_type: MessageType::MsgHeartbeat, from: 1, to: 2, term, ..Message::default() };
-    Envelope { from: identity(1), cluster: play.cluster.state().cluster, to_folder: 2, message }
+    Envelope {
+        from: identity(1),
+        cluster: play.cluster.state().cluster,
+        to_folder: 2,
+        to_reached: 0,
+        message,
+    }
 }
 
 fn fault(play: &mut Play, envelope: Envelope) -> String {
@@ -22,7 +28,7 @@ fn a_node_that_has_lost_acknowledged_entries_stops() {
     let mut play = Play::new();
     let mut envelope = heartbeat(&play);
     envelope.message.commit = 1000;
-    assert!(fault(&mut play, envelope).contains("rescind cluster remove 2"));
+    assert!(fault(&mut play, envelope).contains("rescind cluster replace 2"));
 }
 
 #[test]
@@ -103,4 +109,75 @@ fn a_node_that_is_far_behind_catches_up_by_snapshot() {
     assert!(play.cluster.nodes[0].view().raft.snapshot_index > behind + 50);
     play.cluster.assert_agreement();
     assert_eq!(play.cluster.nodes[2].state().locks.key_count(), 100);
+}
+
+#[test]
+fn a_node_that_holds_less_than_any_peer_remembers_stops_before_it_votes() {
+    let mut play = Play::new();
+    play.step("A write x:1");
+    play.step("sleep 100");
+    let held = play.cluster.state().reached[&2].max(play.cluster.nodes[1].applied());
+    play.step("A commit");
+    play.step("sleep 100");
+    assert!(play.cluster.nodes[2].state().reached[&2] >= held, "a follower knows it too");
+
+    let mut envelope = Envelope { from: identity(3), to_reached: 1000, ..heartbeat(&play) };
+    (envelope.message.from, envelope.message.msg_type) = (3, MessageType::MsgRequestPreVoteResponse);
+    assert!(fault(&mut play, envelope).contains("put back from a copy"));
+}
+
+#[test]
+fn a_leader_that_lacks_a_committed_entry_is_not_followed() {
+    let mut play = Play::new();
+    play.step("A write x:1");
+    play.step("sleep 200");
+    let (mut envelope, committed) = (heartbeat(&play), play.cluster.nodes[1].applied());
+    let message = &mut envelope.message;
+    (message.msg_type, message.index, message.log_term) =
+        (MessageType::MsgAppend, committed - 1, message.term);
+    message.term += 1;
+    message.entries.push(Entry { index: committed, term: message.term, ..Entry::default() });
+    assert!(fault(&mut play, envelope).contains(&format!("the leader has lost entry {committed}")));
+}
+
+/// In simulated milliseconds.
+fn time_to_replace_the_leader(play: &mut Play) -> u64 {
+    let is_replaced = |play: &Play| play.cluster.nodes[1..].iter().any(|node| node.is_serving());
+    let ticks = (1..200).find(|_| {
+        play.cluster.tick();
+        is_replaced(play)
+    });
+    ticks.expect("another node leads") * TICK_MS
+}
+
+#[test]
+fn a_leader_that_is_silent_or_deaf_is_replaced_in_about_one_time_out() {
+    let timeout_ms = Limits::default().election_ms;
+    for is_heard in [false, true] {
+        let mut play = Play::new();
+        play.step("A write x:1");
+        *(if is_heard { &mut play.cluster.deaf } else { &mut play.cluster.cut_off }) = Some(0);
+        let taken_ms = time_to_replace_the_leader(&mut play);
+        assert!((timeout_ms - 100..=timeout_ms * 7 / 5).contains(&taken_ms), "{taken_ms} ms");
+    }
+}
+
+#[test]
+fn a_spare_follower_gets_a_ticks_entries_at_once_and_stands_in_within_a_tick() {
+    let mut play = Play::new();
+    play.step("A write x:0");
+    play.step("sleep 200");
+    let before = play.cluster.appends;
+    for key in 1..=5 {
+        assert_eq!(play.step(&format!("A write x:{key}")), ["A write: done"]);
+    }
+    play.step("sleep 50");
+    let sent = [1, 2].map(|node| play.cluster.appends[node] - before[node]);
+    assert!(sent == [5, 1] || sent == [1, 5], "{sent:?}");
+
+    play.cluster.cut_off = Some(if sent[0] == 5 { 1 } else { 2 });
+    assert_eq!(play.step("A write x:6"), [""; 0]);
+    assert_eq!(play.step("sleep 50"), ["A write: done"]);
+    assert_eq!(play.step("A write x:7"), ["A write: done"]);
+    play.cluster.assert_agreement();
 }

@@ -1,6 +1,6 @@
 //! A cluster through kills, restarts, changes of members, overload and a restore.
 
-use std::{fs, ops::Range};
+use std::{fs, ops::Range, process::Command};
 
 use rescind_proto::{outcome::State, refusal::Code};
 use rescind_tests::{Cluster, eventually, program};
@@ -49,6 +49,75 @@ async fn open_transactions_outlive_the_leader_and_then_every_node() {
     client.assert_locked(2).await;
     client.commit(&second).await;
     client.transact([1, 2]).await;
+}
+
+#[tokio::test]
+async fn five_nodes_outlive_two_leaders_and_wait_out_the_loss_of_a_third() {
+    let (mut cluster, mut client) = start(5, &[]).await;
+    let (open, mut dead, mut committed) = (client.open([0]).await, Vec::new(), Vec::new());
+    for key in 1..=3 {
+        committed.push(client.transact([key]).await);
+        dead.push(cluster.leader().await);
+        cluster.kill(dead[dead.len() - 1]);
+    }
+    let survivor = (0..5).find(|node| !dead.contains(node)).unwrap();
+    eventually("two of five can do nothing", async || {
+        let status = &mut admin_command(cluster.http_address(survivor), &["cluster", "move-leader"]);
+        !Process::spawn(status).end().await.0
+    })
+    .await;
+    // The one that has missed the most.
+    cluster.restart(dead[0]).await;
+    client.assert_locked(0).await;
+    client.commit(&open).await;
+    for context in &committed {
+        assert_eq!(client.outcome(context).await, State::Committed);
+    }
+}
+
+#[tokio::test]
+async fn a_folder_put_back_from_a_copy_cannot_make_a_quorum_forget() {
+    let (mut cluster, mut client) = start(3, &[]).await;
+    await_all_caught_up(cluster.http_address(0), 3).await;
+    let (folder, copy) = (cluster.data_dir(2), cluster.data_dir(2).with_extension("copy"));
+    cluster.kill(2);
+    run(Command::new("cp").arg("-a").args([&folder, &copy])).await;
+    cluster.restart(2).await;
+    for key in 0..10 {
+        client.transact([key]).await;
+    }
+    await_all_caught_up(cluster.http_address(0), 3).await;
+    client.transact([10]).await;
+    await_all_caught_up(cluster.http_address(0), 3).await;
+    client.transact([11]).await;
+    await_all_caught_up(cluster.http_address(0), 3).await;
+
+    // Only nodes 1 and 3 have this one. With node 1 away, the other two would elect a leader that lacks it.
+    cluster.kill(1);
+    let last = client.transact([12]).await;
+    [0, 2].into_iter().for_each(|node| cluster.kill(node));
+    fs::remove_dir_all(&folder).and_then(|()| fs::rename(&copy, &folder)).unwrap();
+    cluster.restart(1).await;
+    assert_refused(&mut cluster.serve_command(2), &["put back from a copy", "rescind cluster replace 3"])
+        .await;
+    cluster.restart(0).await;
+    assert_eq!(client.outcome(&last).await, State::Committed);
+}
+
+#[tokio::test]
+async fn a_leader_that_joined_later_reaches_a_founder_that_was_down_from_the_start() {
+    let sites: [Site; 4] = std::array::from_fn(|_| Site::new());
+    let peers = format!("1={},2={},3={}", sites[0].address, sites[1].address, sites[2].address);
+    let founder = async |id: usize| {
+        Process::start(&mut sites[id - 1].serve(&["--id", &id.to_string(), "--peers", &peers])).await
+    };
+    let _founders = (founder(1).await, founder(2).await);
+    let _joiner = Process::start(&mut sites[3].serve(&["--id", "4", "--join"])).await;
+    Client::connect(&format!("{},{}", sites[0].address, sites[1].address), Access::default()).await;
+    run(&mut admin_command(&sites[0].http, &["cluster", "add", "4", &sites[3].address])).await;
+    run(&mut admin_command(&sites[0].http, &["cluster", "move-leader", "4"])).await;
+    let _late = founder(3).await;
+    await_all_caught_up(&sites[3].http, 4).await;
 }
 
 #[tokio::test]
@@ -128,14 +197,20 @@ async fn a_wiped_node_stops_and_is_replaced_while_the_cluster_serves() {
     await_all_caught_up(cluster.http_address(0), 3).await;
     cluster.kill(2);
     fs::remove_dir_all(cluster.data_dir(2)).unwrap();
-    assert_refused(&mut cluster.serve_command(2), &["wiped", "rescind cluster remove 3"]).await;
+    assert_refused(&mut cluster.serve_command(2), &["wiped", "rescind cluster replace 3"]).await;
 
     let (site, http) = (Site::new(), cluster.http_address(0).to_owned());
     let _fourth = Process::start(&mut site.serve(&["--id", "4", "--join"])).await;
     client.transact([2]).await;
-    run(&mut admin_command(&http, &["cluster", "remove", "3"])).await;
+    assert_refused(
+        &mut admin_command(&http, &["cluster", "replace", "9", "4", &site.address]),
+        &["not a member"],
+    )
+    .await;
+    let said = run(&mut admin_command(&http, &["cluster", "replace", "3", "4", &site.address])).await;
+    assert_eq!(said.trim(), "Node 4 has replaced node 3.");
     assert_refused(&mut admin_command(&http, &["cluster", "add", "3", &site.address]), &["new id"]).await;
-    run(&mut admin_command(&http, &["cluster", "add", "4", &site.address])).await;
+
     await_all_caught_up(&http, 3).await;
 
     // The newcomer's vote is now needed.
@@ -152,16 +227,15 @@ async fn a_wiped_node_stops_and_is_replaced_while_the_cluster_serves() {
 }
 
 #[tokio::test]
-async fn one_node_grows_into_two_and_the_first_is_removed() {
+async fn a_live_leader_is_replaced_with_its_transactions_open() {
     let (first, second) = (Site::new(), Site::new());
     let founder = Process::start(&mut first.serve(&[])).await;
     let _joiner = Process::start(&mut second.serve(&["--id", "2", "--join"])).await;
     let mut client =
         Client::connect(&format!("{},{}", first.address, second.address), Access::default()).await;
     let open = client.open([1]).await;
-    run(&mut admin_command(&first.http, &["cluster", "add", "2", &second.address])).await;
-    await_all_caught_up(&second.http, 2).await;
-    run(&mut admin_command(&first.http, &["cluster", "remove", "1"])).await;
+    run(&mut admin_command(&first.http, &["cluster", "replace", "1", "2", &second.address])).await;
+    await_all_caught_up(&second.http, 1).await;
     founder.assert_fails(&["node 1 was removed"]).await;
     client.commit(&open).await;
 }

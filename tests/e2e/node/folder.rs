@@ -104,3 +104,49 @@ async fn a_write_that_fails_stops_the_node_and_loses_nothing_acknowledged() {
     assert_eq!(client.outcome(&last).await, State::Committed);
     client.commit(&kept).await;
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_sync_that_fails_stops_the_node_and_acknowledges_nothing() {
+    let (site, mut client, last) = used().await;
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/e2e/node/failing_sync.c");
+    // Not in the site, whose file system may forbid running programs.
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let library = folder.path().join("failing_sync.so");
+    super::run(Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library)).await;
+    let node = Process::start(site.serve(&[]).env("LD_PRELOAD", &library)).await;
+    let kept = client.open([1]).await;
+    fs::write(site.path("fail"), "").unwrap();
+    tokio::select! {
+        () = client.commit(&kept) => panic!("it acknowledged a commit"),
+        _ = node.assert_fails(&["cannot write to the data folder", "a sync failed", "mend the disk"]) => {}
+    }
+    let _node = Process::start(&mut site.serve(&[])).await;
+    client.stream = None;
+    assert_eq!(client.outcome(&last).await, State::Committed);
+    client.commit(&kept).await;
+}
+
+#[tokio::test]
+async fn a_folder_is_restored_as_a_backup_is() {
+    let (site, mut client, last) = used().await;
+    let node = Process::start(&mut site.serve(&[])).await;
+    let (open, newest) = (client.open([1]).await, client.transact([2]).await);
+    let (other, folder) = (Site::new(), site.path("data"));
+    let mut restore = rescind_tests::program("rescind");
+    restore.arg("restore").arg(&folder).arg("--data-dir").arg(other.path("data"));
+    assert_refused(&mut restore, &["another process is using it"]).await;
+    // The log's last entry is not known to be committed until another follows it.
+    client.open([3]).await;
+    drop(node);
+    super::run(&mut restore).await;
+
+    let _node = Process::start(&mut other.serve(&[])).await;
+    let mut newcomer = Client::connect(&other.address, Access::default()).await;
+    assert_ne!(newcomer.welcome.cluster, client.welcome.cluster);
+    for committed in [&last, &newest] {
+        assert_eq!(newcomer.outcome(committed).await, State::Committed);
+    }
+    let listed = super::ask(&other.http, &["tx", "list", "--state", "in-doubt"]).await.to_string();
+    assert!(listed.contains(&open.xid.unwrap().to_string()), "{listed}");
+}

@@ -58,6 +58,14 @@ pub enum ClusterCommand {
         #[command(flatten)]
         why: Justification,
     },
+    /// Put a node that is running with --join in the place of another, alive or dead
+    Replace {
+        /// The node to remove
+        #[arg(value_name = "OLD_ID")]
+        old: u64,
+        #[command(flatten)]
+        new: NewNode,
+    },
     /// Hand leadership to another node
     MoveLeader(NewLeader),
     /// Write the cluster's state to a file
@@ -148,15 +156,19 @@ impl ClusterCommand {
                 console.act("cluster/nodes", &node, &format!("Node {} has joined.", node.id)).await
             }
             Self::Remove { id, why } => {
-                if console.api.get::<Cluster>("cluster", &()).await?.leader == Some(id) {
-                    console
-                        .api
-                        .post::<Value>("cluster/leader", &NewLeader { id: None, why: why.clone() })
-                        .await?;
-                }
-                console
-                    .act(&format!("cluster/nodes/{id}/remove"), &why, &format!("Node {id} is removed."))
-                    .await
+                remove_node(console, id, &why, &format!("Node {id} is removed.")).await
+            }
+            Self::Replace { old, new } => {
+                ensure!(old != new.id, "an id is never used again: give the new node a new one");
+                let cluster: Cluster = console.api.get("cluster", &()).await?;
+                ensure!(cluster.nodes.iter().any(|node| node.id == old), "node {old} is not a member");
+                // In this order nothing is given up for a newcomer that never answers, and it can all be run again.
+                console.api.post::<Value>("cluster/nodes", &new).await?;
+                let removal =
+                    remove_node(console, old, &new.why, &format!("Node {} has replaced node {old}.", new.id))
+                        .await;
+                removal
+                    .with_context(|| format!("node {} has joined, but node {old} is not removed yet", new.id))
             }
             Self::MoveLeader(leader) => console.act("cluster/leader", &leader, "The leader has moved.").await,
             Self::Backup { file, why } => {
@@ -167,6 +179,13 @@ impl ClusterCommand {
             }
         }
     }
+}
+
+async fn remove_node(console: &Console, id: u64, why: &Justification, done: &str) -> Result<()> {
+    if console.api.get::<Cluster>("cluster", &()).await?.leader == Some(id) {
+        console.api.post::<Value>("cluster/leader", &NewLeader { id: None, why: why.clone() }).await?;
+    }
+    console.act(&format!("cluster/nodes/{id}/remove"), why, done).await
 }
 
 /// The API, and the person or script at the other end.
