@@ -48,6 +48,11 @@ impl Ledger {
         assert!(!books.decisions.contains_key(&xid) && books.undecided.insert(xid), "{xid} was minted twice");
     }
 
+    pub fn begun(&self) -> usize {
+        let books = self.0.borrow();
+        books.undecided.len() + books.decisions.len()
+    }
+
     pub fn decision(&self, xid: Xid) -> Option<Decision> {
         self.0.borrow().decisions.get(&xid).copied()
     }
@@ -84,7 +89,7 @@ impl Ledger {
         );
     }
 
-    /// After each of a node's steps.
+    /// After each of a node's steps that changed anything.
     pub fn observe(&self, world: &World, View { id, state, raft, leader, .. }: &View) {
         let Books { undecided, decisions, may_commit, digests, leaders, retired } = &mut *self.0.borrow_mut();
         retired.extend(&state.retired);

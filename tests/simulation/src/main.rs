@@ -10,14 +10,18 @@ mod network;
 mod node;
 mod scenario;
 mod service;
+mod steps;
 mod workload;
 mod world;
 
-use std::{ops::Range, process::ExitCode, thread};
+use std::{num::NonZeroUsize, ops::Range, process::ExitCode, thread};
 
 use clap::Parser;
 use parking_lot::Mutex;
 use world::Counts;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Run Rescind under simulated faults, and check its promises.
 #[derive(Parser)]
@@ -31,6 +35,9 @@ struct Options {
     /// The first of them
     #[arg(long, default_value_t = 0)]
     from: u64,
+    /// How many to run at once [default: one for each core]
+    #[arg(long)]
+    threads: Option<NonZeroUsize>,
 }
 
 #[derive(Default)]
@@ -40,11 +47,11 @@ struct Summary {
 }
 
 /// Each run has one thread; runs share nothing, so they go side by side.
-fn run_all(seeds: Range<u64>, is_told: bool) -> Summary {
+fn run_all(seeds: Range<u64>, threads: Option<NonZeroUsize>, is_told: bool) -> Summary {
     let (seeds, summary) = (Mutex::new(seeds), Mutex::new(Summary::default()));
     let next = || seeds.lock().next();
     thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+        for _ in 0..threads.or(thread::available_parallelism().ok()).map_or(1, usize::from) {
             scope.spawn(|| {
                 while let Some(seed) = next() {
                     let run = scenario::run(seed, is_told);
@@ -61,13 +68,14 @@ fn run_all(seeds: Range<u64>, is_told: bool) -> Summary {
 }
 
 fn main() -> ExitCode {
-    let Options { replay, seeds, from } = Options::parse();
+    let Options { replay, seeds, from, threads } = Options::parse();
     let (from, seeds) = replay.map_or((from, seeds), |seed| (seed, 1));
     // A violation is a panic, which the summary reports with its seed.
     if replay.is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
-    let Summary { counts, mut failures } = run_all(from..from.saturating_add(seeds), replay.is_some());
+    let Summary { counts, mut failures } =
+        run_all(from..from.saturating_add(seeds), threads, replay.is_some());
     counts.iter().for_each(|(what, count)| println!("{count:>10}  {what}"));
     failures.sort();
     failures.iter().for_each(|(seed, violation)| println!("--replay {seed}: {violation}"));
@@ -81,7 +89,7 @@ mod tests {
 
     #[test]
     fn the_promises_hold_and_every_kind_of_trouble_is_met() {
-        let Summary { counts, failures } = run_all(0..40, false);
+        let Summary { counts, failures } = run_all(0..40, None, false);
         assert_eq!(failures, []);
         for what in [
             "committed",
@@ -91,6 +99,8 @@ mod tests {
             "refused: GIVE_WAY",
             "refused: TOO_LATE",
             "lone write",
+            "step confirmed",
+            "step cancelled",
             "undo waited for its branch",
             "stopped rollback resumed",
             "node crashed",

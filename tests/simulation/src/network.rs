@@ -3,7 +3,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeSet,
+    collections::BTreeMap,
     rc::Rc,
 };
 
@@ -17,8 +17,8 @@ use crate::{
 
 #[derive(Default)]
 pub struct Network {
-    /// From, and to. A pair is there once for each fault that cuts it.
-    cuts: RefCell<BTreeSet<(String, String, u64)>>,
+    /// By sender: each receiver, once for each fault that cuts it off.
+    cuts: RefCell<BTreeMap<String, Vec<(String, u64)>>>,
     /// One raft message in this many is lost, and as many are repeated or late.
     pub unreliability: Cell<u64>,
     last_number: Cell<u64>,
@@ -31,15 +31,18 @@ impl Network {
     }
 
     pub fn cut(&self, from: &str, to: &str, fault: u64) {
-        self.cuts.borrow_mut().insert((from.to_owned(), to.to_owned(), fault));
+        self.cuts.borrow_mut().entry(from.to_owned()).or_default().push((to.to_owned(), fault));
     }
 
     pub fn mend(&self, fault: u64) {
-        self.cuts.borrow_mut().retain(|&(_, _, by)| by != fault);
+        self.cuts.borrow_mut().retain(|_, cut| {
+            cut.retain(|&(_, by)| by != fault);
+            !cut.is_empty()
+        });
     }
 
     fn is_cut(&self, from: &str, to: &str) -> bool {
-        self.cuts.borrow().iter().any(|(source, target, _)| source == from && target == to)
+        self.cuts.borrow().get(from).is_some_and(|cut| cut.iter().any(|(target, _)| target == to))
     }
 }
 

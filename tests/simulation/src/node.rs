@@ -121,10 +121,14 @@ impl Host {
         let node = Node::new(self.config.clone(), machine(), self.stored.borrow().clone(), machine(), seed);
         let node = Rc::new(RefCell::new(node.expect("a node starts from its own disk")));
         *self.node.borrow_mut() = Rc::downgrade(&node);
-        let mut arrived = Vec::new();
+        let (mut arrived, mut observed) = (Vec::new(), None);
         loop {
             let round = self.round(&world, &mut node.borrow_mut(), arrived.drain(..));
-            world.ledger.observe(&world, &node.borrow().view());
+            // Nothing that the ledger looks at changes without one of these.
+            let marks = Some((node.borrow().applied(), node.borrow().is_serving(), world.ledger.begun()));
+            if std::mem::replace(&mut observed, marks) != marks {
+                world.ledger.observe(&world, &node.borrow().view());
+            }
             match round {
                 Err(error) if error.is::<PowerCut>() => {
                     return world.note("node crashed in a write", self.id);
@@ -135,7 +139,7 @@ impl Host {
                 Err(error) => panic!("node {} stopped: {error:#}", self.id),
                 Ok(false) => drop(jobs.recv_many(&mut arrived, usize::MAX).await),
                 Ok(true) => {
-                    // What arrives during a slow sync shares the next entry.
+                    // A crash now loses what was sent but not yet written. What arrives shares the next entry.
                     if world.one_in(8) {
                         world.pause(1..10).await;
                     }
@@ -213,8 +217,10 @@ impl Disk for Machine {
 
 impl Network for Machine {
     fn to_peer(&mut self, address: &str, envelope: Envelope) -> bool {
-        let to = self.world.hosts.borrow().values().find(|host| host.process.name == address).cloned();
-        let Some(to) = to.filter(|_| !self.world.mishap(200)) else { return false };
+        let to = self.world.hosts.borrow().get(&envelope.message.to).cloned();
+        let Some(to) = to.filter(|to| to.process.name == address && !self.world.mishap(200)) else {
+            return false;
+        };
         if envelope.message.msg_type == MessageType::MsgSnapshot {
             self.world.note("snapshot sent", format_args!("{} to {}", self.host.id, to.id));
         }

@@ -83,10 +83,15 @@ async fn calm(world: &Rc<World>) {
         }
         match unrest(world).or((!has_committed).then_some("no new transaction has committed")) {
             None => break,
-            Some(unrest) => assert!(world.now_ms() < deadline_ms, "long after the faults stopped, {unrest}"),
+            Some(unrest) => assert!(
+                world.now_ms() < deadline_ms,
+                "long after the faults stopped, {unrest}; the members have applied {:?}",
+                on_members(world, |view| (view.id, view.raft.applied))
+            ),
         }
     }
     world.databases.iter().for_each(|database| database.check_rows(world));
+    world.steps.check_all_ended();
     let states = on_members(world, |view| {
         world.ledger.check_decisions(view);
         view.state.encode()
@@ -109,7 +114,7 @@ fn unrest(world: &World) -> Option<&'static str> {
         let mut discards = state.databases.iter().flat_map(|(_, database)| database.discards.values());
         let troubles = [
             (!world.ledger.undecided().is_empty(), "a transaction is undecided"),
-            (!state.transactions.is_empty(), "a rollback is unfinished"),
+            (!state.transactions.is_empty(), "a rollback or a step is unfinished"),
             (state.locks.key_count() > 0, "a lock is held"),
             (leader.is_some_and(|leader| !leader.waits(state).is_empty()), "a request waits for a lock"),
             (discards.any(|queue| !queue.records.is_empty()), "undo records wait to be discarded"),

@@ -5,8 +5,9 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 use rescind::protocol::{Begin, Event, Failure, Session};
 use rescind_coordinator::node::Input;
 use rescind_proto::{
-    Attach, ClientMessage, Context, Finished, Heartbeat, ServerMessage, client_message::Body as Request,
-    server_message::Body as Answer, undo::OnConflict, work, work_result::Result as Worked,
+    Attach, ClientMessage, Context, Finished, Heartbeat, STEP_ROLE, ServerMessage,
+    client_message::Body as Request, server_message::Body as Answer, undo::OnConflict, work,
+    work_result::Result as Worked,
 };
 use tokio::sync::{
     mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
@@ -17,6 +18,7 @@ use crate::{
     network::pipe,
     node::{Job, address},
     scenario::MAX_NODE_ID,
+    steps::HANDLERS,
     world::{Process, World},
 };
 
@@ -64,7 +66,9 @@ impl Service {
                 tokio::time::sleep(TICK).await;
             }
         });
-        (0..world.databases.len()).for_each(|database| service.spawn(service.clone().attach(database)));
+        (0..world.databases.len())
+            .chain(HANDLERS)
+            .for_each(|database| service.spawn(service.clone().attach(database)));
         service
     }
 
@@ -108,7 +112,8 @@ impl Service {
     }
 
     fn offer(&self, database: usize) -> Attach {
-        let (database, role) = (database_name(database), self.role.clone());
+        let role = if HANDLERS.contains(&database) { STEP_ROLE } else { &self.role }.to_owned();
+        let database = database_name(database);
         Attach {
             label: database.clone(),
             database,
@@ -193,12 +198,13 @@ impl Service {
     }
 
     async fn work(&self, number: usize, job: work::Job) -> Worked {
-        let (world, database) = (&self.world, &self.world.databases[number]);
+        let world = &self.world;
         world.pause(if world.mishap(20) { 100..3000 } else { 1..10 }).await;
         match job {
             _ if world.mishap(15) => return Worked::Failed("the database is down".into()),
             work::Job::Describe(_) => return Worked::Description(self.offer(number)),
             work::Job::Inspect(_) => unreachable!("no admin here inspects"),
+            work::Job::Undo(undo) if HANDLERS.contains(&number) => world.steps.end(world, &undo),
             work::Job::Undo(undo) if undo.on_conflict() == OnConflict::Stop && world.mishap(20) => {
                 return Worked::Stopped("a row looks changed".into());
             }
@@ -208,11 +214,15 @@ impl Service {
                     "an undo went to the wrong role"
                 );
                 let branches: Vec<i64> = undo.branches.iter().map(|branch| branch.id).collect();
-                database.undo(world, undo.xid.expect("an undo has an id"), &branches).await;
+                world.databases[number].undo(world, undo.xid.expect("an undo has an id"), &branches).await;
             }
             work::Job::Discard(discard) => {
                 for record in discard.records {
-                    database.discard(world, record.xid.expect("a record has an id"), record.branch);
+                    world.databases[number].discard(
+                        world,
+                        record.xid.expect("a record has an id"),
+                        record.branch,
+                    );
                 }
             }
         }

@@ -50,7 +50,7 @@ pub async fn transaction(service: &Rc<Service>) -> bool {
     world.ledger.began(xid);
     world.note("began", format_args!("{xid} in {}", service.process.name));
     let mut is_whole = true;
-    for _ in 0..world.any(0..4) {
+    for _ in 0..world.any(0..5) {
         is_whole = is_whole && call_a_service(world, &context).await;
         world.pause(if world.one_in(4) { 50..500 } else { 1..20 }).await;
     }
@@ -61,6 +61,10 @@ pub async fn transaction(service: &Rc<Service>) -> bool {
         if let Ok(Some(State::RolledBack | State::Unused)) =
             outcome.map(|outcome| outcome.map(|told| told.state()))
         {
+            assert!(
+                world.steps.have_ended(xid),
+                "a caller heard that {xid} had rolled back before its steps had"
+            );
             let is_restored = !world.databases.iter().any(|database| database.holds_a_write_of(xid));
             assert!(
                 is_restored,
@@ -104,11 +108,16 @@ async fn ask_about_others(service: Rc<Service>) {
     }
 }
 
-/// Runs a branch in any service. A caller that gives up leaves the branch running, for its rollback to overtake.
+/// Runs a branch or a step in any service. A caller that gives up leaves the branch running, for its rollback to overtake.
 async fn call_a_service(world: &Rc<World>, context: &Context) -> bool {
     let callee = world.pick(world.services.borrow().values().cloned()).expect("there are services");
     let (own, context, (answer, answered)) = (callee.clone(), context.clone(), oneshot::channel());
-    callee.spawn(async move { _ = answer.send(Write::any(&own.world).run(&own, Some(context)).await) });
+    callee.spawn(async move {
+        let _ = answer.send(match own.world.one_in(4) {
+            true => own.world.steps.attempt(&own, context).await,
+            false => Write::any(&own.world).run(&own, Some(context)).await,
+        });
+    });
     let patience = Duration::from_millis(if world.mishap(8) { world.any(1..30) } else { 6000 });
     matches!(timeout(patience, answered).await, Ok(Ok(true)))
 }

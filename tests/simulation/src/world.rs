@@ -18,7 +18,9 @@ use futures_util::FutureExt;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tokio::{sync::SetOnce, task::JoinSet, time::Instant};
 
-use crate::{database::Database, ledger::Ledger, network::Network, node::Host, service::Service};
+use crate::{
+    database::Database, ledger::Ledger, network::Network, node::Host, service::Service, steps::Steps,
+};
 
 /// How often each thing happened.
 pub type Counts = BTreeMap<String, u64>;
@@ -28,6 +30,7 @@ pub struct World {
     pub hosts: RefCell<BTreeMap<u64, Rc<Host>>>,
     pub services: RefCell<BTreeMap<usize, Rc<Service>>>,
     pub databases: [Database; 2],
+    pub steps: Steps,
     pub ledger: Ledger,
     /// False once the faults have stopped.
     pub is_stormy: Cell<bool>,
@@ -46,6 +49,7 @@ impl World {
             hosts: RefCell::default(),
             services: RefCell::default(),
             databases: Default::default(),
+            steps: Steps::default(),
             ledger: Ledger::default(),
             is_stormy: Cell::new(true),
             counts: RefCell::default(),
