@@ -6,8 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
-use rescind::{Rescind, WrapOptions};
+use anyhow::{Context, Result};
+use axum::http::{Request, Response};
+use futures_util::TryFutureExt;
+use rescind::{PropagateLayer, Rescind, WrapOptions};
 use rescind_sql::{Argument, Driver};
 use rescind_tests::Engine;
 use sqlx::{AssertSqlSafe, Executor, SqlSafeStr, SqlStr, pool::PoolOptions};
@@ -15,14 +17,19 @@ use tokio::{
     io::{AsyncBufReadExt, BufReader},
     task::JoinSet,
 };
+use tower::{Layer, ServiceExt};
 
 use crate::{
     locks::LockClient,
-    workloads::{COUNTER, Mode, Plan, Tally},
+    messages::{self, Mail},
+    workloads::{COUNTERS, Mode, Plan, Tally},
 };
 
 /// For each database, in every system.
 pub const POOL_SIZE: u32 = 32;
+
+/// Only a name: the call never leaves the process.
+const CALLED: &str = "http://127.0.0.1:1";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -68,9 +75,10 @@ struct Service<DB: rescind::Database> {
 }
 
 pub async fn serve(options: Options) -> Result<()> {
-    match options.databases[0].starts_with("postgres") {
-        true => serve_on::<sqlx::Postgres>(options, Engine::Postgres).await,
-        false => serve_on::<sqlx::MySql>(options, Engine::MySql).await,
+    match options.databases[0].split(':').next() {
+        Some("postgres") => serve_on::<sqlx::Postgres>(options, Engine::Postgres).await,
+        Some("mysql") => serve_on::<sqlx::MySql>(options, Engine::MySql).await,
+        _ => serve_on::<sqlx::Sqlite>(options, Engine::Sqlite).await,
     }
 }
 
@@ -89,8 +97,9 @@ where
         let rescind = Rescind::new(addresses)?;
         let mut pools = Vec::new();
         for plain in &service.plain {
-            let pool =
-                rescind.wrap_with(plain.clone(), WrapOptions::new().counter(COUNTER)).allow_lone_writes();
+            let pool = rescind
+                .wrap_with(plain.clone(), COUNTERS.into_iter().fold(WrapOptions::new(), WrapOptions::counter))
+                .allow_lone_writes();
             pool.ready().await?;
             pools.push(pool);
         }
@@ -102,13 +111,21 @@ where
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     while let Some(line) = lines.next_line().await? {
         let plan: Plan = serde_json::from_str(&line)?;
-        let tally = if let (Mode::Locks, Some(addresses)) = (plan.mode, &options.coordinator) {
+        let mail = match (plan.mode, &service.wrapped) {
+            (Mode::Message { backlog }, Some((_, pools))) => Some(Mail::start(&pools[0], backlog).await?),
+            _ => None,
+        };
+        let mut tally = if let (Mode::Locks, Some(addresses)) = (plan.mode, &options.coordinator) {
             // Kept until the next run, since it has this one's phase two to finish.
             let client = lock_client.insert(LockClient::connect(addresses).await?).clone();
             repeat(&plan, move || client.clone().transact()).await
         } else {
+            // SQLite has one writer, and no locking reads.
+            let spell = |sql: &str| {
+                engine.spell(sql).replace(" for update", engine.pick(" for update", " for update", ""))
+            };
             let query = |sql: &String| Query {
-                sql: AssertSqlSafe(Arc::<str>::from(engine.spell(sql))).into_sql_str(),
+                sql: AssertSqlSafe(Arc::<str>::from(spell(sql))).into_sql_str(),
                 placeholders: sql.matches('?').count(),
                 reads: sql.starts_with("select"),
             };
@@ -120,6 +137,9 @@ where
                 (Arc::new(Script { branches: branches.collect(), plan: plan.clone() }), service.clone());
             repeat(&plan, move || service.clone().transact(script.clone())).await
         };
+        if let Some(mail) = mail {
+            tally.seconds += mail.delivered(tally.done).await?.as_secs_f64();
+        }
         println!("{}", serde_json::to_string(&tally)?);
     }
     Ok(())
@@ -162,6 +182,27 @@ where
         let work = run_script!(script, pools, single_statements_alone: true);
         match script.plan.mode {
             Mode::Commit => rescind.transaction("bench", work).await,
+            Mode::Keyed => {
+                let key = rescind::IdempotencyKey::new("bench", rand::random::<[u8; 16]>()).request("A-1");
+                pools[0].once(key, work.map_ok(|()| rand::random::<u32>())).await.map(drop)
+            }
+            Mode::Message { .. } => {
+                let sent = work.and_then(|()| pools[0].send(messages::event()).err_into());
+                rescind.transaction("bench", sent).await.map(drop)
+            }
+            Mode::Layered => {
+                let (service, script) = (self.clone(), script.clone());
+                let handler = tower::service_fn(move |_: Request<()>| {
+                    let (service, script) = (service.clone(), script.clone());
+                    async move {
+                        let (_, pools) = service.wrapped.as_ref().context("no coordinator")?;
+                        run_script!(script, pools, single_statements_alone: true).await.map(Response::new)
+                    }
+                });
+                let client = PropagateLayer::to([CALLED])?.layer(rescind.layer().layer(handler));
+                let call = client.oneshot(Request::post(CALLED).body(())?).map_err(anyhow::Error::from_boxed);
+                rescind.transaction("bench", call).await.map(drop)
+            }
             Mode::Rollback => {
                 let transaction = rescind.begin("bench").await?;
                 let worked = transaction.scope(work).await;

@@ -2,8 +2,10 @@
 
 mod driver;
 mod locks;
+mod messages;
 mod report;
 mod seata;
+mod sweep;
 mod systems;
 mod usage;
 mod workloads;
@@ -11,6 +13,7 @@ mod workloads;
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand, ValueEnum};
 use rescind_tests::Engine;
+use sqlx::{MySql, Postgres, Sqlite};
 
 use crate::{
     report::{HEADING, Line},
@@ -39,32 +42,64 @@ struct Options {
     /// Seata's first warm-up on a database, for its JIT compiler. Each workload also gets one unmeasured run
     #[arg(long, default_value_t = 90)]
     jvm_warm_up_seconds: u16,
+    /// Use TLS to the coordinator, between its nodes, and to the databases. Not for Seata
+    #[arg(long)]
+    tls: bool,
     /// Print a JSON line for each result
     #[arg(long)]
     json: bool,
+    /// Prints the databases and systems that the other options ask for
+    #[arg(long, hide = true, global = true)]
+    needs: bool,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Times each kind of statement on few rows and on many, beside plain sqlx
+    Sweep {
+        #[arg(long, value_delimiter = ',', default_value = "1,100,10000")]
+        rows: Vec<u32>,
+    },
     #[command(hide = true)]
     Drive(driver::Options),
-    /// Prints the databases and systems that the options ask for
-    #[command(hide = true)]
-    Needs,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Database {
     Postgres,
     Mysql,
+    Sqlite,
+}
+
+impl Database {
+    fn engine(self) -> (Engine, &'static str) {
+        match self {
+            Self::Postgres => (Engine::Postgres, "postgres"),
+            Self::Mysql => (Engine::MySql, "mysql"),
+            Self::Sqlite => (Engine::Sqlite, "sqlite"),
+        }
+    }
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let mut options = Options::parse();
+    if options.tls || options.command.is_some() {
+        options.system.retain(|system| *system != System::Seata);
+    }
     match options.command.take() {
+        _ if options.needs => println!("{:?} {:?}", options.database, options.system),
         Some(Command::Drive(options)) => return driver::serve(options).await,
-        Some(Command::Needs) => println!("{:?} {:?}", options.database, options.system),
+        Some(Command::Sweep { rows }) => {
+            println!("{}", sweep::HEADING);
+            for (engine, name) in options.database.iter().map(|database| database.engine()) {
+                match engine {
+                    Engine::Postgres => sweep::sweep::<Postgres>(engine, name, &rows, options.runs).await?,
+                    Engine::MySql => sweep::sweep::<MySql>(engine, name, &rows, options.runs).await?,
+                    _ => sweep::sweep::<Sqlite>(engine, name, &rows, options.runs).await?,
+                }
+            }
+        }
         None => compare(&options).await?,
     }
     Ok(())
@@ -76,18 +111,20 @@ async fn compare(options: &Options) -> Result<()> {
     }
     let mut workloads =
         if options.workload.is_empty() { Workload::value_variants() } else { &options.workload }.to_vec();
+    // Its client speaks no TLS.
+    workloads.retain(|&workload| !options.tls || workload != Workload::Coordinator);
     let mut rows_ok = true;
     for database in &options.database {
-        let (engine, name) = match database {
-            Database::Postgres => (Engine::Postgres, "postgres"),
-            Database::Mysql => (Engine::MySql, "mysql"),
-        };
+        let (engine, name) = database.engine();
         let mut systems = Vec::new();
         for &system in
             options.system.iter().filter(|system| workloads.iter().any(|w| w.systems().contains(system)))
         {
+            if (system, engine) == (System::Seata, Engine::Sqlite) {
+                continue;
+            }
             eprintln!("==> starting {system:?} on {name}");
-            let mut running = Running::start(system, engine).await?;
+            let mut running = Running::start(system, engine, options.tls).await?;
             if system == System::Seata {
                 running.measure(Workload::Transfer, options.jvm_warm_up_seconds.into()).await?;
             }

@@ -1,13 +1,14 @@
 //! A system ready to be measured: its coordinator, its two databases, and a driver process on them.
 
 use std::{
+    path::Path,
     process::Stdio,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use rescind_tests::{Cluster, Engine, TestDb};
+use rescind_tests::{Cluster, Engine, TestDb, program};
 use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
@@ -48,20 +49,41 @@ pub struct Running {
     tallies: Lines<BufReader<ChildStdout>>,
     coordinator: Coordinator,
     databases: [TestDb; 2],
+    _secrets: tempfile::TempDir,
+}
+
+/// Makes one certificate for all the nodes. The first variable is the service's too.
+fn tls_variables(folder: &Path) -> Result<Vec<(&'static str, String)>> {
+    let made =
+        program("rescind").current_dir(folder).args(["init", "127.0.0.1:7450", "--out", "."]).output()?;
+    ensure!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+    let files = [("RESCIND_TLS_CA", "ca"), ("RESCIND_TLS_CERT", "cert"), ("RESCIND_TLS_KEY", "key")];
+    Ok(files.map(|(name, file)| (name, format!("{}/node1/{file}.pem", folder.display()))).into())
 }
 
 impl Running {
-    pub async fn start(system: System, engine: Engine) -> Result<Self> {
+    pub async fn start(system: System, engine: Engine, tls: bool) -> Result<Self> {
         let mut setup = workloads::setup(engine);
         setup.extend((system == System::Seata).then(|| seata::undo_log_ddl(engine)));
         let databases = [TestDb::new(engine, &setup).await, TestDb::new(engine, &setup).await];
 
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg("drive").args(databases.iter().map(|db| &db.url));
+        let url = |db: &TestDb| match tls {
+            true => db.url.replace("mode=disabled", "mode=required").replace("mode=disable", "mode=require"),
+            false => db.url.clone(),
+        };
+        command.arg("drive").args(databases.iter().map(url));
+        let secrets = tempfile::tempdir()?;
         let coordinator = match system {
             System::Unprotected => Coordinator::None,
             System::Rescind => {
-                let cluster = Cluster::start(NODES).await;
+                let variables = if tls { tls_variables(secrets.path())? } else { Vec::new() };
+                command.envs(variables.first().cloned());
+                let variables: Vec<_> = variables.iter().map(|(name, path)| (*name, path.as_str())).collect();
+                let cluster = Cluster::start_with(NODES, &variables).await;
+                if !tls {
+                    cluster.leader().await;
+                }
                 command.args(["--coordinator", &cluster.addresses()]);
                 Coordinator::Rescind(cluster)
             }
@@ -74,7 +96,7 @@ impl Running {
         let mut driver = command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
         let plans = driver.stdin.take().expect("piped");
         let tallies = BufReader::new(driver.stdout.take().expect("piped")).lines();
-        Ok(Self { system, driver, plans, tallies, coordinator, databases })
+        Ok(Self { system, driver, plans, tallies, coordinator, databases, _secrets: secrets })
     }
 
     fn node_pids(&self) -> Vec<u32> {

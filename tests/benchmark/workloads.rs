@@ -8,16 +8,18 @@ use crate::systems::System::{self, Rescind, Seata, Unprotected};
 
 const ACCOUNTS: u32 = 10_000;
 
-/// The column that Rescind is told is a counter.
-pub const COUNTER: &str = "counted.qty";
+/// The columns that Rescind is told are counters.
+pub const COUNTERS: [&str; 2] = ["counted.qty", "counted.moves"];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Workload {
     Transfer,
     TransferHeld,
     TransferAlone,
+    TransferLayered,
     Rollback,
     HotCounter,
+    TwoWayCounter,
     HotRow,
     HotRowAlone,
     Coordinator,
@@ -25,6 +27,9 @@ pub enum Workload {
     Reads,
     HundredRows,
     TwentyBranches,
+    Idempotency,
+    Message,
+    MessageBacklog,
 }
 
 /// One run, as a driver is told it. Each client repeats the branches in order, as one transaction.
@@ -45,6 +50,14 @@ pub struct Plan {
 pub enum Mode {
     Commit,
     Rollback,
+    /// Commits, with the branches behind a client layer and a server layer.
+    Layered,
+    /// Commits under a new idempotency key, with a small result.
+    Keyed,
+    /// Commits with a message, which a relay delivers.
+    Message {
+        backlog: bool,
+    },
     /// Writes outside any global transaction.
     Lone,
     /// Statements with no transaction of any kind.
@@ -74,11 +87,11 @@ pub struct Tally {
 
 /// Each database's one number that every workload moves.
 pub const TOTAL: &str = "select (select sum(balance) from account) + (select sum(qty) from hot) \
-                         + (select sum(qty) from counted) + (select count(*) * 1000 from ledger)";
+                         + (select sum(qty * (2 - id) + moves) from counted) + (select count(*) * 1000 from ledger)";
 
 pub fn setup(engine: Engine) -> Vec<String> {
     let accounts: Vec<_> = (1..=ACCOUNTS).map(|id| format!("({id}, 'owner {id}', 1000000)")).collect();
-    let serial = engine.pick("bigserial", "bigint auto_increment", "");
+    let serial = engine.pick("bigserial", "bigint auto_increment", "integer");
     let mut setup = vec![
         "create table account (id bigint primary key, owner varchar(40) not null, balance bigint not null)"
             .into(),
@@ -86,10 +99,12 @@ pub fn setup(engine: Engine) -> Vec<String> {
         format!("create table ledger (id {serial} primary key, account bigint not null)"),
     ];
     for table in ["hot", "counted"] {
-        setup.push(format!("create table {table} (id bigint primary key, qty bigint not null)"));
-        setup.push(format!("insert into {table} values (1, 1000000000)"));
+        setup.push(format!(
+            "create table {table} (id bigint primary key, qty bigint not null, moves bigint not null)"
+        ));
+        setup.push(format!("insert into {table} values (1, 1000000000, 0), (2, 0, 0)"));
     }
-    setup.push(engine.pick("analyze", "analyze table account", "").into());
+    setup.push(engine.pick("analyze", "analyze table account", "analyze").into());
     setup
 }
 
@@ -102,6 +117,8 @@ impl Workload {
         match self {
             Self::Rollback | Self::Coordinator => &[Rescind, Seata],
             Self::LoneWrite | Self::Reads => &[Rescind, Unprotected],
+            Self::TransferLayered => &[Rescind],
+            Self::Idempotency | Self::Message | Self::MessageBacklog => &[Rescind],
             _ => &[Rescind, Seata, Unprotected],
         }
     }
@@ -138,8 +155,18 @@ impl Workload {
                 [999, 1001],
             ),
             Self::TransferAlone => (Plan { clients: 1, ..transfer }, [-1, 1]),
+            Self::TransferLayered => (Plan { mode: Mode::Layered, ..transfer }, [-1, 1]),
             Self::Rollback => (Plan { mode: Mode::Rollback, ..transfer }, [0, 0]),
+            Self::Idempotency => (Plan { mode: Mode::Keyed, ..transfer }, [-1, 1]),
+            Self::Message | Self::MessageBacklog => {
+                (Plan { mode: Mode::Message { backlog: self == Self::MessageBacklog }, ..transfer }, [-1, 1])
+            }
             Self::HotCounter => (hot("counted"), [-1, 0]),
+            // It moves by one either way, which the check can't foresee, so the total has only the count of its moves.
+            Self::TwoWayCounter => {
+                let sql = "update counted set qty = qty + (? * 2 - 3), moves = moves + 1 where id = 2";
+                (Plan { keys: 2, pause_ms: 5, ..single(sql) }, [1, 0])
+            }
             Self::HotRow => (hot("hot"), [-1, 0]),
             Self::HotRowAlone => (Plan { clients: 1, ..hot("hot") }, [-1, 0]),
             Self::Coordinator => {
