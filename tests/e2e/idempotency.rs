@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use rescind::{Error, ErrorKind, IdempotencyKey};
 use rescind_tests::{Cluster, Engine, eventually, on_every_engine};
 use sqlx::Sqlite;
@@ -113,6 +113,12 @@ async fn a_concurrent_duplicate_waits_for_the_first<DB: Db>(engine: Engine) {
     told.sort();
     assert_eq!(told.join(" "), "3 3 3 3 3 3 declined declined");
     assert_eq!(service.final_balances().await, "102, 101, 100");
+
+    // So many at once that their statements share local transactions.
+    for answer in [0, 100] {
+        let each = (0..40_u8).map(|n| service.pool.once(key([n]), async move { anyhow::Ok(n + answer) }));
+        assert_eq!(try_join_all(each).await.unwrap(), Vec::from_iter(0..40));
+    }
 }
 
 async fn expired_keys_are_swept_unless_undecided<DB: Db>(engine: Engine) {

@@ -24,12 +24,12 @@ use crate::{
 const BY_INDEX: &str = "; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off";
 
 tokio::task_local! {
-    static OWN_STATEMENT: ();
+    pub(super) static OWN_STATEMENT: bool;
 }
 
 /// Whether the statement that this task is running is Rescind's, and so may write to its tables.
 pub(crate) fn runs_own_statement() -> bool {
-    OWN_STATEMENT.try_with(|()| ()).is_ok()
+    OWN_STATEMENT.try_get().unwrap_or(false)
 }
 
 /// What a pool's handles share for this.
@@ -71,7 +71,7 @@ impl<DB: Database> Connection<DB> {
         let sql = AssertSqlSafe(query.sql).into_sql_str();
         let items = self.fetch_many(Bound::<DB> { sql, arguments: Some(arguments), persistent: true });
         let mut reply = Reply::default();
-        for item in OWN_STATEMENT.scope((), items.try_collect::<Vec<_>>()).await? {
+        for item in OWN_STATEMENT.scope(true, items.try_collect::<Vec<_>>()).await? {
             match item {
                 Either::Left(result) => reply.affected += DB::affected(&result),
                 Either::Right(row) => reply.rows.push(DB::values(&row)?),

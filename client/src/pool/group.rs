@@ -9,7 +9,12 @@ use futures_util::future::{join, join_all};
 use tokio::sync::oneshot;
 use tracing::{Instrument, Span};
 
-use super::{Connection, attempt::Attempts, gather::Gatherer};
+use super::{
+    Connection,
+    attempt::Attempts,
+    chores::{OWN_STATEMENT, runs_own_statement},
+    gather::Gatherer,
+};
 use crate::{
     Database, Error, ErrorKind,
     branch::{Branch, Wait},
@@ -24,6 +29,8 @@ pub(super) struct Member<DB: Database> {
     /// Lent to the connection while its statement runs.
     branch: Option<Branch>,
     span: Span,
+    /// It is on an idempotency key.
+    own: bool,
     caller: oneshot::Sender<Verdict<DB>>,
     outcome: Outcome,
     answer: Vec<Item<DB>>,
@@ -51,8 +58,16 @@ impl<DB: Database> Connection<DB> {
         };
         home.attached(&standing).await?;
         let ((caller, verdict), span) = (oneshot::channel(), Span::current());
-        let member =
-            Member { query, plan, branch, span, caller, outcome: Outcome::default(), answer: Vec::new() };
+        let member = Member {
+            query,
+            plan,
+            branch,
+            span,
+            own: runs_own_statement(),
+            caller,
+            outcome: Outcome::default(),
+            answer: Vec::new(),
+        };
         self.gatherer.enlist(member, || self.another());
         match verdict.await.map_err(|_| sqlx::Error::WorkerCrashed)? {
             Verdict::Committed(answer, mut branch) => {
@@ -163,7 +178,7 @@ impl<DB: Database> Group<DB> {
         while let Some(member) = self.members.get_mut(place) {
             (line.caller, local.state.branch) = (Some(member.query.clone()), member.branch.take());
             let once = Attempts::new(local, line, &member.plan, &standing).once();
-            let outcome = once.instrument(member.span.clone()).await;
+            let outcome = OWN_STATEMENT.scope(member.own, once).instrument(member.span.clone()).await;
             (line.caller, member.branch) = (None, local.state.branch.take());
             match outcome {
                 Ok(Some(outcome)) if outcome.locks.is_empty() => self.members.remove(place).leave(None),
