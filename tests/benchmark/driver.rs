@@ -22,6 +22,7 @@ use tower::{Layer, ServiceExt};
 use crate::{
     locks::LockClient,
     messages::{self, Mail},
+    steps::Payments,
     workloads::{COUNTERS, Mode, Plan, Tally},
 };
 
@@ -72,6 +73,7 @@ struct Script {
 struct Service<DB: rescind::Database> {
     plain: Vec<sqlx::Pool<DB>>,
     wrapped: Option<(Rescind, Vec<rescind::Pool<DB>>)>,
+    payments: Option<Payments>,
 }
 
 pub async fn serve(options: Options) -> Result<()> {
@@ -86,7 +88,7 @@ async fn serve_on<DB: rescind::Database + Driver>(options: Options, engine: Engi
 where
     for<'c> &'c mut DB::Connection: Executor<'c, Database = DB>,
 {
-    let mut service = Service::<DB> { plain: Vec::new(), wrapped: None };
+    let mut service = Service::<DB> { plain: Vec::new(), wrapped: None, payments: None };
     for url in &options.databases {
         // Hikari, on Seata's side, does not test a connection that was used a moment ago either.
         service.plain.push(
@@ -103,6 +105,7 @@ where
             pool.ready().await?;
             pools.push(pool);
         }
+        service.payments = Some(Payments::on(&pools[0])?);
         service.wrapped = Some((rescind, pools));
     }
     let service = Arc::new(service);
@@ -137,6 +140,9 @@ where
                 (Arc::new(Script { branches: branches.collect(), plan: plan.clone() }), service.clone());
             repeat(&plan, move || service.clone().transact(script.clone())).await
         };
+        if let (Mode::Tcc, Some(payments)) = (plan.mode, &service.payments) {
+            tally.seconds += payments.confirmed(tally.done).await?.as_secs_f64();
+        }
         if let Some(mail) = mail {
             tally.seconds += mail.delivered(tally.done).await?.as_secs_f64();
         }
@@ -182,6 +188,10 @@ where
         let work = run_script!(script, pools, single_statements_alone: true);
         match script.plan.mode {
             Mode::Commit => rescind.transaction("bench", work).await,
+            Mode::Tcc => {
+                let payments = self.payments.as_ref().context("no coordinator")?;
+                rescind.transaction("bench", work.and_then(|()| payments.pay())).await
+            }
             Mode::Keyed => {
                 let key = rescind::IdempotencyKey::new("bench", rand::random::<[u8; 16]>()).request("A-1");
                 pools[0].once(key, work.map_ok(|()| rand::random::<u32>())).await.map(drop)

@@ -5,6 +5,7 @@ mod locks;
 mod messages;
 mod report;
 mod seata;
+mod steps;
 mod sweep;
 mod systems;
 mod usage;

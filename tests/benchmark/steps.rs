@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicI64, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -13,21 +13,20 @@ use rescind::{Pool, StepId, StepOf, Tcc};
 
 const GRACE: Duration = Duration::from_secs(120);
 
-/// How many tries are not confirmed.
-struct Holds(Arc<AtomicI64>);
+/// Counts its confirms.
+struct Provider(Arc<AtomicU64>);
 
-impl Tcc for Holds {
+impl Tcc for Provider {
     type Input = (i64, String);
     type Output = String;
     type Error = anyhow::Error;
 
     async fn attempt(&self, id: StepId, _: Self::Input) -> Result<String> {
-        self.0.fetch_add(1, Relaxed);
         Ok(id.to_string())
     }
 
     async fn confirm(&self, _: StepId, _: Self::Input, _: String) -> Result<()> {
-        self.0.fetch_sub(1, Relaxed);
+        self.0.fetch_add(1, Relaxed);
         Ok(())
     }
 
@@ -37,27 +36,28 @@ impl Tcc for Holds {
 }
 
 pub struct Payments {
-    step: StepOf<Holds>,
-    held: Arc<AtomicI64>,
+    step: StepOf<Provider>,
+    confirms: Arc<AtomicU64>,
 }
 
 impl Payments {
     pub fn on<DB: rescind::Database>(pool: &Pool<DB>) -> Result<Self> {
-        let held = Arc::new(AtomicI64::new(0));
-        Ok(Self { step: pool.tcc("payment", Holds(held.clone()))?, held })
+        let confirms = Arc::new(AtomicU64::new(0));
+        Ok(Self { step: pool.tcc("payment", Provider(confirms.clone()))?, confirms })
     }
 
     pub async fn pay(&self) -> Result<()> {
         self.step.run((rand::random_range(1..10_000), "card-4242".into())).await.map(drop)
     }
 
-    /// Waits until every try is confirmed, so that a run's rate can count the confirms that lag behind it.
-    pub async fn confirmed(&self) -> Result<Duration> {
+    /// Waits until a run's commits are confirmed, so that its rate can count the confirms that lag behind it.
+    pub async fn confirmed(&self, commits: u64) -> Result<Duration> {
         let began = tokio::time::Instant::now();
-        while self.held.load(Relaxed) > 0 {
-            ensure!(began.elapsed() < GRACE, "{} tries were never confirmed", self.held.load(Relaxed));
+        while self.confirms.load(Relaxed) < commits && began.elapsed() < GRACE {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
+        let confirms = self.confirms.swap(0, Relaxed);
+        ensure!(confirms >= commits, "only {confirms} of {commits} commits were confirmed");
         Ok(began.elapsed())
     }
 }

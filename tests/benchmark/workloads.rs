@@ -27,6 +27,7 @@ pub enum Workload {
     Reads,
     HundredRows,
     TwentyBranches,
+    Tcc,
     Idempotency,
     Message,
     MessageBacklog,
@@ -52,6 +53,8 @@ pub enum Mode {
     Rollback,
     /// Commits, with the branches behind a client layer and a server layer.
     Layered,
+    /// Commits with a try, which is then confirmed.
+    Tcc,
     /// Commits under a new idempotency key, with a small result.
     Keyed,
     /// Commits with a message, which a relay delivers.
@@ -118,7 +121,7 @@ impl Workload {
             Self::Rollback | Self::Coordinator => &[Rescind, Seata],
             Self::LoneWrite | Self::Reads => &[Rescind, Unprotected],
             Self::TransferLayered => &[Rescind],
-            Self::Idempotency | Self::Message | Self::MessageBacklog => &[Rescind],
+            Self::Tcc | Self::Idempotency | Self::Message | Self::MessageBacklog => &[Rescind],
             _ => &[Rescind, Seata, Unprotected],
         }
     }
@@ -157,6 +160,7 @@ impl Workload {
             Self::TransferAlone => (Plan { clients: 1, ..transfer }, [-1, 1]),
             Self::TransferLayered => (Plan { mode: Mode::Layered, ..transfer }, [-1, 1]),
             Self::Rollback => (Plan { mode: Mode::Rollback, ..transfer }, [0, 0]),
+            Self::Tcc => (Plan { mode: Mode::Tcc, ..transfer }, [-1, 1]),
             Self::Idempotency => (Plan { mode: Mode::Keyed, ..transfer }, [-1, 1]),
             Self::Message | Self::MessageBacklog => {
                 (Plan { mode: Mode::Message { backlog: self == Self::MessageBacklog }, ..transfer }, [-1, 1])
