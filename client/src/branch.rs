@@ -26,6 +26,8 @@ pub(crate) enum Wait {
     /// The caller holds no database locks.
     Queue,
     HoldingRows,
+    /// As `Queue`, only to hear when they are free.
+    Observe,
 }
 
 enum Party {
@@ -95,7 +97,7 @@ impl Branch {
         }
         let wait_ms = match wait {
             Wait::No => 0,
-            Wait::Queue => self.wait_left(&locks)?.as_millis().max(1),
+            Wait::Queue | Wait::Observe => self.wait_left(&locks)?.as_millis().max(1),
             Wait::HoldingRows => self.wait_left(&locks)?.min(HOLDING_ROWS_WAIT).as_millis().max(1),
         };
         let span = match (wait, self.xid()) {
@@ -121,6 +123,7 @@ impl Branch {
             locks,
             wait_ms: wait_ms.try_into().unwrap_or(u64::MAX),
             holds_rows: wait == Wait::HoldingRows,
+            observes: wait == Wait::Observe,
         };
         match self.ask(Request::Reserve(reserve)).instrument(span).await? {
             Answer::Done(_) => Ok(()),

@@ -206,6 +206,6 @@ impl RowLocks {
     pub fn freed(&self, lock: u64) -> impl Future<Output = std::result::Result<(), Error>> + use<> {
         let (mut branch, locks) =
             (Branch::alone(&self.rescind, &self.database), self.table.reading_locks(vec![lock]));
-        async move { branch.reserve(locks, Wait::Queue).await }
+        async move { branch.reserve(locks, Wait::Observe).await }
     }
 }

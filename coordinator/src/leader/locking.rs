@@ -79,7 +79,7 @@ impl Leader {
     }
 
     pub(super) fn reserve(&mut self, state: &State, caller: Caller, reserve: Reserve) -> Checked {
-        let Reserve { owner, database, locks: mut sets, wait_ms, holds_rows } = reserve;
+        let Reserve { owner, database, locks: mut sets, wait_ms, holds_rows, observes } = reserve;
         let (mut asker, database) =
             (required(owner.and_then(|owner| owner.kind), "owner")?, database_id(state, &database));
         validate::locks(&mut sets)?;
@@ -98,11 +98,23 @@ impl Leader {
                 return Err(refusal(Code::Overloaded, "too many requests are waiting for locks"));
             }
             Some((key, _)) => {
-                self.count_wait(&sets, key);
+                if !observes {
+                    self.count_wait(&sets, key);
+                }
                 let (since_ms, until_ms) = (self.now_ms, self.now_ms.saturating_add(wait_ms));
                 let (missing, gained) = Default::default();
-                let wait =
-                    Wait { caller, owner, database, sets, holds_rows, since_ms, until_ms, missing, gained };
+                let wait = Wait {
+                    caller,
+                    owner,
+                    database,
+                    sets,
+                    holds_rows,
+                    observes,
+                    since_ms,
+                    until_ms,
+                    missing,
+                    gained,
+                };
                 let id = self.queues.enqueue(&state.locks, wait);
                 if holds_rows {
                     self.give_way_if_due(state, id);
@@ -270,8 +282,8 @@ impl Leader {
 
     pub(super) fn expire_waits(&mut self, state: &State) {
         let overdue = self.queues.waits.iter().filter(|(_, wait)| wait.until_ms <= self.now_ms);
-        for id in overdue.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.counters.lock_timeouts += 1;
+        for (id, observes) in overdue.map(|(&id, wait)| (id, wait.observes)).collect::<Vec<_>>() {
+            self.counters.lock_timeouts += u64::from(!observes);
             self.fail_wait(state, id, Code::LockTimeout);
         }
         // A transaction with no record yet gets no effect when its time or lease runs out.
@@ -353,6 +365,6 @@ impl Leader {
                 blockers: blockers.into_iter().collect(),
             })
         };
-        self.queues.waits.iter().filter_map(report).collect()
+        self.queues.waits.iter().filter(|(_, wait)| !wait.observes).filter_map(report).collect()
     }
 }

@@ -72,6 +72,7 @@ pub(super) struct Wait {
     pub database: DatabaseId,
     pub sets: Vec<LockSet>,
     pub holds_rows: bool,
+    pub observes: bool,
     /// In cluster time.
     pub since_ms: u64,
     pub until_ms: u64,

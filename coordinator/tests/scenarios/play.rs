@@ -252,6 +252,7 @@ impl Play {
                 locks,
                 wait_ms: words.number("wait", 30_000),
                 holds_rows: words.has("holding"),
+                observes: false,
             }),
             "check" => Ask::Check(Check { owner, database, locks }),
             "commit" => Ask::Commit(Commit { context }),

@@ -66,6 +66,14 @@ fn news(text: impl Into<Vec<u8>>) -> Message {
     Message::new(TOPIC, text)
 }
 
+/// What an admin's command printed, if it succeeded.
+async fn admin(cluster: &Cluster, arguments: &[&str]) -> Option<String> {
+    let mut command = tokio::process::Command::from(program("rescind"));
+    command.args(arguments).args(["--http", cluster.http_address(0)]).env("RESCIND_ADMIN_TOKEN", ADMIN_TOKEN);
+    let output = command.output().await.unwrap();
+    output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
+}
+
 async fn left(db: &TestDb, wanted: i64) {
     let count = async || db.number("select count(*) from rescind_outbox").await == wanted;
     eventually("delivered messages are deleted", count).await;
@@ -130,6 +138,10 @@ async fn a_message_goes_out_if_and_only_if_it_commits<DB: Db>(engine: Engine) {
         .unwrap();
     seen.expect(&[Vec::new(), largest]).await;
 
+    let locks = admin(&cluster, &["locks", "--json"]).await.unwrap();
+    let locks: serde_json::Value = serde_json::from_str(&locks).unwrap();
+    let (first, nobody) = (&locks["items"][0], &serde_json::json!([]));
+    assert_eq!([&locks["contended"], &first["queue"]], [nobody; 2], "a relay's wait is no contention");
     slow.commit().await.unwrap();
     seen.expect(&many).await;
     left(&db, 1).await;
@@ -288,19 +300,14 @@ async fn a_message_in_doubt_waits_for_the_admin() {
     std::fs::remove_dir_all(lost.data_dir(0)).unwrap();
     lost.restart(0).await;
 
-    let admin = async |arguments: &[&str]| {
-        let mut command = tokio::process::Command::from(program("rescind"));
-        command
-            .args(arguments)
-            .args(["--http", lost.http_address(0)])
-            .env("RESCIND_ADMIN_TOKEN", ADMIN_TOKEN);
-        command.output().await.unwrap().status.success()
-    };
     for (end, transaction) in &open {
         let xid = transaction.xid().to_string();
-        eventually("the new cluster knows of it", async || admin(&["tx", "show", &xid]).await).await;
+        eventually("the new cluster knows of it", async || {
+            admin(&lost, &["tx", "show", &xid]).await.is_some()
+        })
+        .await;
         seen.expect(&[""; 0]).await;
-        assert!(admin(&["tx", end, &xid, "--reason", "test"]).await);
+        assert!(admin(&lost, &["tx", end, &xid, "--reason", "test", "--yes"]).await.is_some());
     }
     left(&db, 0).await;
     seen.expect(&["commit"]).await;

@@ -168,6 +168,7 @@ impl Write {
                 locks: self.locks(),
                 wait_ms,
                 holds_rows,
+                observes: false,
             };
             matches!(service.ask(Request::Reserve(reserve)).await, Ok(Answer::Done(_)))
         };
