@@ -74,6 +74,11 @@ try {
   const tab = await context.newPage();
   await tab.goto(`${address}#/locks`);
   await see("sku-7731", tab);
+  // An inserted row has two locks, and one line.
+  await host("insert sku-fresh");
+  await see("sku-fresh", tab);
+  assert.equal(await tab.getByRole("row").filter({ hasText: "sku-fresh" }).count(), 1);
+  await host("shell rollback");
   await tab.close();
 
   // Keep the current values: three clicks from the overview.

@@ -47,7 +47,7 @@ export async function locksPage(visit) {
  */
 export function locksTable(locks, whenEmpty) {
   return table(
-    locks,
+    locks.filter((lock) => !repeatsItsRow(lock, locks)),
     [
       ["Row", rowName],
       ["Database", ({ database }) => database.label],
@@ -56,6 +56,18 @@ export function locksTable(locks, whenEmpty) {
     ],
     whenEmpty,
   );
+}
+
+/**
+ * An insert or a delete locks its row and its key's value. The second says nothing more, unless someone waits for it.
+ * @param {Lock} lock
+ * @param {Lock[]} locks
+ */
+function repeatsItsRow({ database, table, label, holders, queue }, locks) {
+  const place = JSON.stringify([database, table, holders]);
+  /** @param {Lock} row */
+  const isItsRow = (row) => `value ${row.label}` === label && JSON.stringify([row.database, row.table, row.holders]) === place;
+  return !queue.length && locks.some(isItsRow);
 }
 
 /** @param {Claim[]} all */

@@ -27,6 +27,12 @@ async fn an_admin_signs_in_finds_a_dirty_write_and_repairs_it_each_way() {
         let answer = match request.split_once(' ').unwrap() {
             ("open", sku) => site.open(&mut service, sku).await,
             ("stop", sku) => site.stopped(&mut service, sku).await,
+            ("insert", sku) => {
+                service.begin().await;
+                service.sql(&format!("insert into stock values ('{sku}', 1, 'new')")).await;
+                String::new()
+            }
+            ("shell", op) => service.op(op).await.to_string(),
             ("row", sku) => site.row(sku).await,
             ("sql", sql) => site.db.rows(sql).await,
             ("fail", call) => {
