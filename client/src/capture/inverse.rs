@@ -1,6 +1,9 @@
 //! Turns a statement's changes into its locks and its inverse statements.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use rescind_proto::{LockMode, LockSet};
 use xxhash_rust::xxh3::xxh3_64;
@@ -10,11 +13,12 @@ use super::{
     locks::{self, Locks},
     order,
     orphans::refuse_orphans,
+    shared_key::refuse_shared_keys,
 };
 use crate::{
     dialect::{Result, Value},
-    schema::{DELETE, Entry, EntryKind, INSERT, Rule, Site, Table, UPDATE},
-    sql::{CounterUse, Direction, Flavor, counter_use},
+    schema::{DELETE, Entry, EntryKind, INSERT, Rule, Site, Table, Trigger, UPDATE},
+    sql::{self, CounterUse, Direction, Flavor, counter_use},
     undo::{self, Field, Inverse, InverseRow, Treatment, Verb},
 };
 
@@ -50,7 +54,12 @@ pub(crate) async fn outcome(
     if statement.undoable {
         changes.iter().try_for_each(restorable)?;
         refuse_orphans(site, &changes).await?;
-        let waves = plan(&mut changes, site.dialect().flavor())?;
+        if !statement.lone {
+            refuse_shared_keys(site, &changes).await?;
+        }
+        // A plain INSERT moves no key: a row that went, and one that came, were replaced.
+        let replaces = matches!(statement.writes, [write] if write.verb == sql::Verb::Insert && write.assignments.is_empty());
+        let waves = plan(&mut changes, site.dialect().flavor(), replaces)?;
         let followers = moved.chunk_by(|a, b| a.table.name == b.table.name).map(followers);
         let (first, last): (Vec<_>, Vec<_>) = followers.map(<(_, _)>::from).unzip();
         let own = waves.iter().flat_map(|wave| render(&changes, wave, counters.as_ref(), shares));
@@ -59,15 +68,7 @@ pub(crate) async fn outcome(
     for change in changes.iter().chain(&moved) {
         let event = match (&change.before, &change.after, change.follows) {
             (None, _, false) => INSERT,
-            (_, None, false)
-                if change
-                    .table
-                    .triggers
-                    .iter()
-                    .any(|one| one.events & INSERT != 0 && !one.body.stamps.is_empty()) =>
-            {
-                DELETE | UPDATE
-            }
+            (_, None, false) if change.table.corrects_inserts() => DELETE | UPDATE,
             (_, None, false) => DELETE,
             _ => UPDATE,
         };
@@ -76,7 +77,23 @@ pub(crate) async fn outcome(
     for (table, events) in touched.into_values() {
         site.admit(&table, events, statement.undoable).await?;
     }
+    if statement.undoable && changes.iter().chain(&moved).any(|change| change.resisted_by().is_some()) {
+        undo::rehearse(site, &changes.iter().chain(&moved).collect::<Vec<_>>(), &inverses).await?;
+    }
     Ok(Outcome { locks: locks.sets, inverses })
+}
+
+impl Change {
+    /// A trigger that may keep its undo from being exact.
+    pub fn resisted_by(&self) -> Option<&Trigger> {
+        self.table.triggers.iter().find(|trigger| trigger.row.resists != 0)?;
+        let undo = match verb(self) {
+            Verb::Delete => DELETE,
+            Verb::Update => UPDATE,
+            Verb::Insert => INSERT,
+        };
+        self.table.resisting(undo, &self.changed())
+    }
 }
 
 fn children_known(change: &Change) -> Result<()> {
@@ -120,7 +137,7 @@ fn restorable(change: &Change) -> Result<()> {
 }
 
 /// Orders the changes. An update that can't be undone as one becomes a delete and an insert.
-fn plan(changes: &mut Vec<Change>, flavor: Flavor) -> Result<Vec<order::Wave>> {
+fn plan(changes: &mut Vec<Change>, flavor: Flavor, replaces: bool) -> Result<Vec<order::Wave>> {
     fn split(changes: &mut Vec<Change>, index: usize) {
         if changes[index].before.is_some() && changes[index].after.is_some() {
             let after = changes[index].after.take();
@@ -130,7 +147,10 @@ fn plan(changes: &mut Vec<Change>, flavor: Flavor) -> Result<Vec<order::Wave>> {
     let foreign_keys = flavor == Flavor::Postgres;
     for index in 0..changes.len() {
         let table = changes[index].table.clone();
-        if changes[index].changed().iter().any(|column| table.columns[*column].identity) {
+        let changed = changes[index].changed();
+        if replaces && changed.iter().any(|column| table.key_columns().contains(column)) {
+            split(changes, index);
+        } else if changed.iter().any(|column| table.columns[*column].identity) {
             if !table.children.is_empty() {
                 let reason = "has children, so its GENERATED ALWAYS identity could not be set back";
                 return Err(table
@@ -141,28 +161,35 @@ fn plan(changes: &mut Vec<Change>, flavor: Flavor) -> Result<Vec<order::Wave>> {
         }
     }
     let waves = order::waves(changes, foreign_keys);
-    let Some(tangle) = waves.iter().find(|wave| wave.tangled).map(|wave| &wave.changes) else {
-        return Ok(waves);
-    };
-    if !foreign_keys {
-        tangle.iter().for_each(|index| split(changes, *index));
+    let tangles: Vec<_> = waves.iter().filter(|wave| wave.tangled).map(|wave| &wave.changes).collect();
+    if !foreign_keys && !tangles.is_empty() {
+        tangles.into_iter().flatten().for_each(|index| split(changes, *index));
         return Ok(order::waves(changes, false));
     }
-    // One statement can undo a circle, since PostgreSQL checks at its end.
-    let first = &changes[tangle[0]];
-    let alike = |index: &usize| {
-        changes[*index].table.name == first.table.name && verb(&changes[*index]) == verb(first)
-    };
-    let (columns, key) = (first.table.columns.len(), first.table.key_columns().len());
-    let width = if verb(first) == Verb::Update { columns * (key + 1) + key } else { columns };
-    if tangle.iter().all(alike) && tangle.len() * width <= MAX_TANGLED_PARAMS {
+    let Some(tangle) = tangles.into_iter().find(|tangle| !fits_one_statement(changes, tangle)) else {
         return Ok(waves);
-    }
+    };
+    let table = &changes[tangle[0]].table;
     let reason = "has changed rows that depend on each other in a circle, which no order could undo";
-    Err(first
-        .table
-        .finding(reason, "break the circle with a statement of its own")
-        .refusal(Some(&first.table)))
+    Err(table.finding(reason, "break the circle with a statement of its own").refusal(Some(table)))
+}
+
+/// One statement can undo a circle, since PostgreSQL checks foreign keys and deferrable ones at its end.
+fn fits_one_statement(changes: &[Change], tangle: &[usize]) -> bool {
+    let tangle = || tangle.iter().map(|index| &changes[*index]);
+    let params = |change: &Change| {
+        let (columns, key) = (change.table.columns.len(), change.table.key_columns().len());
+        if verb(change) == Verb::Update { columns * (key + 1) + key } else { columns }
+    };
+    let moves_unique_value = |change: &Change| {
+        let mut entries = change.table.entries.iter().enumerate();
+        verb(change) == Verb::Update
+            && entries
+                .any(|(index, entry)| entry.is_unique() && change.entry(index).0 != change.entry(index).1)
+    };
+    let kinds: BTreeSet<_> = tangle().map(|change| (verb(change), &change.table.sql)).collect();
+    (kinds.len() == 1 || !tangle().any(moves_unique_value))
+        && tangle().map(params).sum::<usize>() <= MAX_TANGLED_PARAMS
 }
 
 /// For the children that the undo's own cascade moves back: an inverse that only compares them, before it, and
@@ -211,14 +238,16 @@ fn render(changes: &[Change], wave: &order::Wave, counters: Option<&Counters>, s
         columns.retain(|column| !table.columns[*column].generated && (!shares || counted(column)));
         columns
     };
-    let mut all: Vec<_> =
-        wave.changes.iter().filter(|_| wave.tangled).flat_map(|index| columns_of(&changes[*index])).collect();
-    all.sort_unstable();
-    all.dedup();
+    let mut all: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for change in wave.changes.iter().filter(|_| wave.tangled).map(|index| &changes[*index]) {
+        all.entry((verb(change), &change.table.sql)).or_default().extend(columns_of(change));
+    }
     // Deletes go first and inserts last, so that ranges are free before they are claimed.
     let mut groups: BTreeMap<(Verb, &str, Vec<usize>), Vec<&Change>> = BTreeMap::new();
     for change in wave.changes.iter().map(|index| &changes[*index]) {
-        let columns = if wave.tangled { all.clone() } else { columns_of(change) };
+        let columns = all
+            .get(&(verb(change), &change.table.sql))
+            .map_or_else(|| columns_of(change), |all| all.iter().copied().collect());
         if !columns.is_empty() {
             groups.entry((verb(change), &change.table.sql, columns)).or_default().push(change);
         }
@@ -231,10 +260,11 @@ fn render(changes: &[Change], wave: &order::Wave, counters: Option<&Counters>, s
                     counters.table.name == table.name && counters.moved.contains(column)
                 })
         };
-        let field = |column: &usize| match (
-            counted(column),
-            table.is_stamped(*column, if verb == Verb::Insert { INSERT } else { UPDATE }),
-        ) {
+        let stamped = |column: usize| match verb {
+            Verb::Insert => table.is_stamped(column, INSERT) || table.is_corrected(column),
+            _ => table.is_stamped(column, UPDATE),
+        };
+        let field = |column: &usize| match (counted(column), stamped(*column)) {
             (true, _) => Field::of(&table.columns[*column], Treatment::Counted),
             (_, true) => Field::of(&table.columns[*column], Treatment::Stamped),
             _ => Field::of(&table.columns[*column], Treatment::Compared),
@@ -259,23 +289,28 @@ fn render(changes: &[Change], wave: &order::Wave, counters: Option<&Counters>, s
             ..Inverse::empty(verb, table)
         }
     };
-    let mut inverses = Vec::new();
+    let (mut inverses, mut afterwards) = (Vec::new(), Vec::new());
+    // An empty inverse parts one circle's from the next one's.
+    afterwards.extend(wave.tangled.then(|| Inverse::empty(Verb::Delete, &changes[wave.changes[0]].table)));
     for group in groups {
-        let table = group.1[0].table.clone();
+        let table = &*group.1[0].table;
         inverses.push(inverse(group));
-        inverses.extend(inverses.last().and_then(|insert| after_insert_triggers(&table, insert)));
+        afterwards.extend(inverses.last().and_then(|insert| after_insert_triggers(table, insert)));
     }
+    inverses.append(&mut afterwards);
     inverses
 }
 
 /// A trigger on INSERT would convert a value, or date a row, a second time. An UPDATE sets that right.
 fn after_insert_triggers(table: &Table, insert: &Inverse) -> Option<Inverse> {
-    let only_on_insert = |field: &Field| {
-        field.treatment == Treatment::Stamped
-            && table.column(&field.name).is_some_and(|column| !table.is_stamped(column, UPDATE))
-    };
+    let only_on_insert =
+        |field: &Field| table.column(&field.name).is_some_and(|column| table.is_corrected(column));
     let places: Vec<_> = (0..insert.fields.len())
-        .filter(|place| insert.verb == Verb::Insert && only_on_insert(&insert.fields[*place]))
+        .filter(|place| {
+            insert.verb == Verb::Insert
+                && !table.triggers.is_empty()
+                && only_on_insert(&insert.fields[*place])
+        })
         .collect();
     places.first()?;
     let row = |row: &InverseRow| {
@@ -323,7 +358,9 @@ impl Counters {
         let mut lock = |change: &Change| {
             let row = change.before.as_ref()?;
             let same_entries = change.after.as_ref()?.entries == row.entries;
-            (self.usage.may_share && same_entries && change.changed().iter().all(may_change)).then_some(())?;
+            // A trigger might not let the amount be added back to another value.
+            let plain = same_entries && change.resisted_by().is_none();
+            (self.usage.may_share && plain && change.changed().iter().all(may_change)).then_some(())?;
             let key = locks.row(table, row, LockMode::Counting)?;
             for column in &self.moved {
                 let (direction, mode) = match amount(site, change, *column)?.signum() {

@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use super::{Change, locks::key_in};
 use crate::schema::EntryKind;
 
+const TANGLED_AT_ONCE: usize = 50;
+
 /// Changes that don't depend on each other or, if `tangled`, that depend on each other in a circle.
 pub(super) struct Wave {
     pub changes: Vec<usize>,
@@ -27,10 +29,36 @@ pub(super) fn waves(changes: &[Change], foreign_keys: bool) -> Vec<Wave> {
     let mut left = vec![true; changes.len()];
     let first = peel(&mut left, edges.iter().copied());
     let last = peel(&mut left, edges.iter().map(|(from, to)| (*to, *from)));
-    let tangled: Vec<_> = (0..changes.len()).filter(|index| left[*index]).collect();
     let plain = |changes| Wave { changes, tangled: false };
-    let middle = (!tangled.is_empty()).then_some(Wave { changes: tangled, tangled: true });
+    let middle = circles(&left, &edges).into_iter().map(|changes| Wave { changes, tangled: true });
     first.into_iter().map(plain).chain(middle).chain(last.into_iter().rev().map(plain)).collect()
+}
+
+/// Divides the nodes that are left into small sets with no edges between them.
+fn circles(left: &[bool], edges: &[(usize, usize)]) -> Vec<Vec<usize>> {
+    let mut neighbours = HashMap::<_, Vec<_>>::new();
+    for (a, b) in edges.iter().filter(|(a, b)| left[*a] && left[*b]) {
+        neighbours.entry(*a).or_default().push(*b);
+        neighbours.entry(*b).or_default().push(*a);
+    }
+    let mut sets: Vec<Vec<usize>> = Vec::new();
+    for start in (0..left.len()).filter(|node| left[*node]) {
+        let (mut connected, mut pending) = (Vec::new(), vec![start]);
+        while let Some(node) = pending.pop() {
+            if let Some(next) = neighbours.remove(&node) {
+                connected.push(node);
+                pending.extend(next);
+            }
+        }
+        match sets
+            .last_mut()
+            .filter(|set| connected.is_empty() || set.len() + connected.len() <= TANGLED_AT_ONCE)
+        {
+            Some(set) => set.extend(connected),
+            None => sets.push(connected),
+        }
+    }
+    sets
 }
 
 /// Pairs whose first must be undone before their second.

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashSet};
 use super::{Change, Key, Lookup, locks::key_in};
 use crate::{
     dialect::{Query, Result, Value},
-    schema::{EntryKind, Site, Table},
+    schema::{EntryKind, Site},
     sql::Flavor,
 };
 
@@ -45,7 +45,7 @@ pub(super) async fn refuse_orphans(site: &mut Site<'_>, changes: &[Change]) -> R
             };
             let values: Vec<Key> =
                 changes.iter().filter_map(dropped).collect::<BTreeSet<_>>().into_iter().collect();
-            let parent = Table::new(flavor, key.parent.clone(), String::new()).sql;
+            let parent = key.parent.quoted(flavor);
             for chunk in Lookup::in_chunks(&values) {
                 let mut query = Query::own("SELECT ", []).recurring(chunk.len() == 1);
                 for (row, values) in chunk.iter().enumerate() {

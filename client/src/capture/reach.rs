@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     dialect::{Result, refusal},
-    schema::{DELETE, Events, ForeignKey, INSERT, Rule, Site, Table, UPDATE},
+    schema::{DEFAULTS, DELETE, Events, ForeignKey, INSERT, Rule, Site, Table, UPDATE},
     sql::{Assignment, Flavor, FromItem, Verb, Write},
 };
 
@@ -26,7 +26,8 @@ impl Effect {
         if names.any(|one| table.column(&one.column).is_none()) {
             columns.extend(table.key_columns());
         }
-        let updates = if columns.is_empty() { 0 } else { UPDATE };
+        let defaults = if write.assignments.iter().any(|one| one.default) { DEFAULTS } else { 0 };
+        let updates = if columns.is_empty() { 0 } else { UPDATE | defaults };
         let named = write.deleted.is_empty() || write.deleted.iter().any(own);
         let events = match write.verb {
             Verb::Insert => INSERT | updates,
@@ -35,7 +36,7 @@ impl Effect {
             Verb::Delete => 0,
             Verb::Merge => INSERT | UPDATE | DELETE,
         };
-        let indirect = |column: &usize| table.columns[*column].generated || table.is_stamped(*column, UPDATE);
+        let indirect = |column: &usize| table.columns[*column].generated || table.is_set(*column, UPDATE);
         columns.extend(
             (0..table.columns.len()).filter(|c| write.verb == Verb::Merge || (updates != 0 && indirect(c))),
         );
@@ -91,7 +92,10 @@ impl Effect {
         let updates = on_delete == Rule::Reset || on_update != Rule::Restrict;
         let deletes = if on_delete == Rule::Cascade { DELETE } else { 0 };
         let columns = if updates { child.columns_named(&key.columns) } else { Vec::new() };
-        Self { events: deletes | if updates { UPDATE } else { 0 }, columns }
+        let has_default = columns.iter().any(|column| child.columns[*column].default.is_some());
+        let defaults =
+            if has_default && [on_delete, on_update].contains(&Rule::Reset) { DEFAULTS } else { 0 };
+        Self { events: deletes | defaults | if updates { UPDATE } else { 0 }, columns }
     }
 }
 

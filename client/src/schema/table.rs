@@ -4,7 +4,10 @@ use std::fmt;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::sql::{Body, Call, Depends, Flavor, Name, Source, mentions};
+use super::Index;
+
+use super::Trigger;
+use crate::sql::{Body, Calls, Depends, Flavor, Name, Source, mentions};
 
 /// Something that Rescind would refuse.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -37,6 +40,8 @@ pub(crate) type Events = u8;
 pub(crate) const INSERT: Events = 1;
 pub(crate) const UPDATE: Events = 2;
 pub(crate) const DELETE: Events = 4;
+/// Beside UPDATE: it may set a column to its default.
+pub(crate) const DEFAULTS: Events = 8;
 pub(crate) const EVENT_NAMES: [(Events, &str); 3] =
     [(INSERT, "INSERT"), (UPDATE, "UPDATE"), (DELETE, "DELETE")];
 
@@ -54,7 +59,9 @@ pub(crate) struct Table {
     /// Its name in locks and messages. A partition has its root's.
     pub label: String,
     pub columns: Vec<Column>,
-    pub default_calls: Vec<Call>,
+    pub default_calls: Calls,
+    /// Those of its constraints, indexes and generated columns.
+    pub row_calls: Calls,
     /// Which of the entries identifies a row.
     pub key: Option<usize>,
     /// Follows the table's alias to make a lookup use the key.
@@ -78,6 +85,8 @@ pub(crate) struct Table {
     pub shape: Shape,
     /// An expression for the shape, where the dialect has one for each table.
     pub shape_sql: String,
+    /// Cheap SQL whose value changes whenever the shape may have, where the server allows it.
+    pub witness_sql: String,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -101,6 +110,7 @@ pub(crate) struct Column {
     pub cast: String,
     /// Follows it in a comparison, where its index has a collation of its own.
     pub collate: String,
+    /// A generated column's is its expression.
     pub default: Option<String>,
     pub not_null: bool,
     pub generated: bool,
@@ -127,6 +137,7 @@ pub(crate) struct Entry {
     pub columns: Vec<usize>,
     /// It is those whole columns, for every row.
     pub plain: bool,
+    pub index: Index,
     /// NULL where the row lacks it. NUL stands for the row's alias and a dot.
     sql: String,
 }
@@ -137,6 +148,8 @@ pub(crate) enum EntryKind {
         deferrable: bool,
     },
     Parent,
+    /// Columns that children point to, but that no unique index covers.
+    Referenced,
     Exclusion,
     /// The row, or with `columns` only their values, could not be put back.
     Unrestorable(String),
@@ -162,12 +175,21 @@ impl Entry {
         parts.sort_by(|a, b| a.signature.cmp(&b.signature));
         let signature = parts.iter().fold(table.to_owned(), |all, part| all + "\0" + &part.signature);
         let sql = join(parts.into_iter().map(|part| part.sql).collect());
-        Self { kind, table: table.into(), space: xxh3_64(signature.as_bytes()), columns, plain, sql }
+        Self {
+            kind,
+            table: table.into(),
+            space: xxh3_64(signature.as_bytes()),
+            columns,
+            plain,
+            index: Index::default(),
+            sql,
+        }
     }
 
     /// Tells a partial index from others on the same columns.
     pub fn only_where(self, predicate: Option<&str>) -> Self {
-        Self { space: predicate.map_or(self.space, |sql| self.space ^ xxh3_64(sql.as_bytes())), ..self }
+        let space = predicate.map_or(self.space, |sql| self.space ^ xxh3_64(sql.as_bytes()));
+        Self { space, index: Index { predicate: predicate.map(Into::into), ..self.index }, ..self }
     }
 
     pub fn unrestorable(why: String, columns: Vec<usize>, condition: &str) -> Self {
@@ -178,6 +200,7 @@ impl Entry {
             space: 0,
             columns,
             plain: false,
+            index: Index::default(),
             sql,
         }
     }
@@ -203,6 +226,9 @@ pub(crate) struct ForeignKey {
     pub referenced: Vec<String>,
     pub on_delete: Rule,
     pub on_update: Rule,
+    pub deferrable: bool,
+    /// It cascades, resets or restricts, which can't be deferred.
+    pub acts_at_once: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -223,30 +249,25 @@ impl Rule {
     }
 }
 
-#[derive(Debug)]
-pub(crate) struct Trigger {
-    pub name: String,
-    pub events: Events,
-    pub body: Body,
-}
-
 /// A user-defined function.
 pub(crate) struct Routine {
     pub name: String,
     pub body: Body,
+    /// For a view whose text is hidden: a script that fails as read-only if it writes, and one that ends that.
+    pub probe: Option<[String; 2]>,
 }
 
 impl Table {
     pub fn new(flavor: Flavor, name: Name, label: String) -> Self {
-        let parts = name.schema.iter().chain([&name.table]).map(|part| flavor.quote(part));
         Self {
             flavor,
-            sql: parts.collect::<Vec<_>>().join("."),
+            sql: name.quoted(flavor),
             name,
             label,
             id: 0,
             columns: Vec::new(),
-            default_calls: Vec::new(),
+            default_calls: Calls::default(),
+            row_calls: Calls::default(),
             key: None,
             key_hint: String::new(),
             entries: Vec::new(),
@@ -261,6 +282,7 @@ impl Table {
             conflicts: Vec::new(),
             shape: Shape::default(),
             shape_sql: String::new(),
+            witness_sql: String::new(),
         }
     }
 
@@ -320,17 +342,9 @@ impl Table {
         read.map_or(Depends::OnTheRow, |default| default.depends(default.whole()))
     }
 
-    /// Whether the database sets the column by itself on one of these events.
-    pub fn is_stamped(&self, column: usize, events: Events) -> bool {
-        let triggers = self.triggers.iter().filter(|trigger| trigger.events & events != 0);
-        let mut stamps = triggers.flat_map(|trigger| &trigger.body.stamps);
-        (self.columns[column].on_update && events & UPDATE != 0)
-            || stamps.any(|stamp| self.column(stamp) == Some(column))
-    }
-
     pub fn add_column(&mut self, column: Column) {
-        let calls = column.default.iter().flat_map(|text| Body::read(self.flavor, text, false).calls);
-        self.default_calls.extend(calls);
+        let calls = if column.generated { &mut self.row_calls } else { &mut self.default_calls };
+        column.default.iter().for_each(|text| calls.add(Body::read(self.flavor, text).calls));
         self.columns.push(Column { sql: self.flavor.quote(&column.name), ..column });
     }
 

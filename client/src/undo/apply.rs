@@ -64,7 +64,7 @@ impl Applier<'_> {
         Ok(rows.iter().zip(&keys).filter(|(row, key)| !restored(**row, key)).map(|(row, _)| *row).collect())
     }
 
-    pub fn statement(&self, verb: Verb, rows: &[usize]) -> Query {
+    pub fn statement(&self, verb: Verb, rows: &[usize], query: &mut Query) {
         let rows: Vec<_> = rows.iter().map(|row| &self.inverse.rows[*row]).collect();
         // A table's own ON CONFLICT REPLACE would delete another writer's row.
         let strictly = if self.table.flavor == Flavor::Sqlite { " OR ABORT" } else { "" };
@@ -73,18 +73,17 @@ impl Applier<'_> {
             Verb::Update => format!("UPDATE{strictly}"),
             Verb::Insert => format!("INSERT{strictly} INTO"),
         };
-        let recurs = [1, UPDATES_AT_ONCE, OTHERS_AT_ONCE].contains(&rows.len());
-        let mut query = Query::own(format!("{head} {} ", self.table.sql), []).recurring(recurs);
+        query.recurs = [1, UPDATES_AT_ONCE, OTHERS_AT_ONCE].contains(&rows.len());
+        query.push(&head).push(" ").push(&self.table.sql).push(" ");
         match verb {
-            Verb::Insert => self.values(&rows, &mut query),
-            Verb::Update => self.assignments(&rows, &mut query),
+            Verb::Insert => self.values(&rows, query),
+            Verb::Update => self.assignments(&rows, query),
             Verb::Delete => {}
         }
         if verb != Verb::Insert {
             let keys: Vec<_> = rows.iter().map(|row| &row.key).collect();
             Lookup::by(self.table, &self.fit.key).matches(self.dialect, "", &keys, query.push(" WHERE "));
         }
-        query
     }
 
     fn values(&self, rows: &[&InverseRow], query: &mut Query) {

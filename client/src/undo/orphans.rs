@@ -3,10 +3,11 @@
 
 use std::{collections::HashSet, sync::Arc};
 
+use super::{Verb, batch::Due};
 use crate::{
     capture::{Key, Lookup, Row},
-    dialect::Result,
-    schema::{ForeignKey, Rule, Site, Table},
+    dialect::{Result, Value},
+    schema::{ForeignKey, Site, Table},
     sql::Flavor,
 };
 
@@ -22,6 +23,25 @@ pub(super) struct Suspects {
 }
 
 impl Suspects {
+    pub fn of(due: &Due, key: &ForeignKey, of_parent: bool) -> Self {
+        let Due { index, table, inverse, fit, work } = due;
+        let columns = table.columns_named(if of_parent { &key.referenced } else { &key.columns });
+        let at_risk = |(verb, row, current): &(Verb, usize, Option<Row>)| {
+            let now = current.as_ref().map(|current| current.pick(&columns));
+            let restored =
+                |(part, column): (usize, &usize)| match fit.fields.iter().position(|field| field == column) {
+                    Some(place) => inverse.rows[*row].restore[place].clone(),
+                    None => now.as_ref().map_or(Value::Null, |now| now[part].clone()),
+                };
+            let then: Option<Key> =
+                (*verb != Verb::Delete).then(|| columns.iter().enumerate().map(restored).collect());
+            let values = (now != then).then_some(if of_parent { now } else { then })??;
+            (!values.iter().any(Value::is_null)).then_some((*row, values))
+        };
+        let values = work.iter().filter_map(at_risk).collect();
+        Self { inverse: *index, table: table.clone(), key: key.clone(), of_parent, values }
+    }
+
     /// The rows whose undo leaves a child without its parent.
     pub async fn culprits(&self, site: &mut Site<'_>) -> Result<Vec<usize>> {
         let Some(child) = site.find(&self.key.child, false).await? else { return Ok(Vec::new()) };
@@ -33,7 +53,7 @@ impl Suspects {
             format!("p.{} = t.{}", flavor.quote(theirs), flavor.quote(own))
         };
         let pairs: Vec<_> = self.key.columns.iter().zip(&self.key.referenced).map(pair).collect();
-        let parent = Table::new(flavor, self.key.parent.clone(), String::new()).sql;
+        let parent = self.key.parent.quoted(flavor);
         let lock = if flavor == Flavor::MySql { " LOCK IN SHARE MODE" } else { "" };
         let orphaned =
             format!(" AND NOT EXISTS (SELECT 1 FROM {parent} AS p WHERE {}{lock})", pairs.join(" AND "));
@@ -55,11 +75,9 @@ impl Suspects {
     pub async fn would_cascade(
         &self,
         site: &mut Site<'_>,
-        rule: Rule,
         expected: &(dyn Fn(&str, Key) -> bool + Sync),
     ) -> Result<Vec<usize>> {
-        let child = site.find(&self.key.child, false).await?.filter(|_| rule != Rule::Restrict);
-        let Some(child) = child else { return Ok(Vec::new()) };
+        let Some(child) = site.find(&self.key.child, false).await? else { return Ok(Vec::new()) };
         let referenced = self.table.columns_named(&self.key.referenced);
         let lookup = Lookup::children(&child, &self.key.columns, &self.table, &referenced).locking(false);
         let values: Vec<_> = self.values.iter().map(|(_, values)| values).collect();

@@ -28,10 +28,12 @@ pub(crate) struct Inverse {
     pub key: Vec<Field>,
 
     pub fields: Vec<Field>,
-    /// The rows depend on each other, and need a single statement.
+    /// The rows depend on each other, and need a single statement, which neighbours that are `at_once` share.
     pub at_once: bool,
     /// To tell what a migration did: the halves of the table's id, or else a short hash of each column's name.
     pub layout: Vec<u16>,
+    /// The versions of the table's triggers, which the write has admitted.
+    pub triggers: Vec<u32>,
     pub rows: Vec<InverseRow>,
 }
 
@@ -84,6 +86,7 @@ impl Inverse {
             fields: Vec::new(),
             at_once: false,
             layout,
+            triggers: table.triggers.iter().map(|trigger| trigger.version).collect(),
             rows: Vec::new(),
         }
     }
@@ -133,7 +136,7 @@ pub(super) fn decode(format: i64, bytes: &[u8]) -> Result<Vec<Inverse>, String> 
 mod tests {
     use super::*;
 
-    const FORMAT_1: &str = "01010101730174010269640201690001016e040169020101ac02010101040103017801040100";
+    const FORMAT_1: &str = "01010101730174010269640201690001016e040169020101ac020107010101040103017801040100";
 
     #[test]
     fn format_1_reads_and_writes_as_it_was_released() {
@@ -146,6 +149,7 @@ mod tests {
             fields: vec![field("n", 2, Treatment::Counted)],
             at_once: true,
             layout: vec![300],
+            triggers: vec![7],
             rows: vec![InverseRow {
                 key: vec![Value::Int(2)],
                 restore: vec!["x".into()],

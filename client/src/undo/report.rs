@@ -41,8 +41,17 @@ impl Report {
             let Inverse { verb, schema, table, key, fields, .. } = inverse;
             let (schema, table, key, fields) = (schema.clone(), table.clone(), key.clone(), fields.clone());
             let rows = vec![inverse.rows[row].clone()];
-            let one =
-                Inverse { verb: *verb, schema, table, key, fields, at_once: false, layout: Vec::new(), rows };
+            let one = Inverse {
+                verb: *verb,
+                schema,
+                table,
+                key,
+                fields,
+                at_once: false,
+                layout: Vec::new(),
+                triggers: Vec::new(),
+                rows,
+            };
             self.rows.push((index, one, sighting));
         }
     }

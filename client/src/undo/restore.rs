@@ -1,24 +1,22 @@
 //! Runs inverses in one local transaction, comparing each row with what the write left.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::collections::{HashMap, HashSet};
 
 use rescind_proto::undo::OnConflict;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{
     Inverse, Treatment, Verb,
-    apply::Applier,
+    batch::{Batch, Due},
     columns::{self, Fit},
     orphans::Suspects,
     report::{Report, Sighting},
+    sequence::Group,
 };
 use crate::{
-    capture::{Key, Lookup, Row},
+    capture::{Key, Row},
     dialect::{Value, breaks_constraint, database_error, has_code},
-    schema::{Site, Table},
+    schema::{DELETE, INSERT, Rule, Site, Table, UPDATE},
     sql::Flavor,
 };
 
@@ -63,9 +61,7 @@ pub(super) struct Progress {
 
 impl Restorer<'_, '_> {
     pub async fn run(&mut self, inverses: Vec<Inverse>) -> Result<(), Halt> {
-        for (index, inverse) in inverses.into_iter().enumerate() {
-            self.restore(index, inverse).await?;
-        }
+        self.run_in_order(inverses).await?;
         for suspects in std::mem::take(&mut self.progress.suspects) {
             let why = match suspects.of_parent {
                 true => format!("has new children in {}", suspects.key.child.table),
@@ -87,60 +83,91 @@ impl Restorer<'_, '_> {
         Ok(())
     }
 
-    async fn restore(&mut self, index: usize, mut inverse: Inverse) -> Result<(), Halt> {
+    pub(super) async fn restore(&mut self, group: Group) -> Result<(), Halt> {
+        let mut ready = Vec::new();
+        for (index, inverse) in group {
+            ready.extend(self.prepare(index, inverse).await?);
+        }
+        for due in &ready {
+            self.mind_foreign_keys(due, &ready).await?;
+        }
+        for Due { index, work, .. } in &mut ready {
+            work.retain(|(_, row, _)| !self.blocked.contains_key(&(*index, *row)));
+        }
+        for batch in Batch::all(&ready, self.site.dialect()) {
+            self.apply(&batch).await?;
+        }
+        for due in ready.iter().filter(|due| !due.table.triggers.is_empty()) {
+            let written = due.work.iter().filter(|work| work.0 != Verb::Delete).map(|work| work.1);
+            let rows: Vec<_> = written.filter(|row| !self.blocked.contains_key(&(due.index, *row))).collect();
+            for row in due.applier(self.site.dialect()).unrestored(self.site, &rows).await? {
+                self.block(&due.table.label, (due.index, row), "was kept from its old values by a trigger")?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn fit(&mut self, table: &Table, inverse: &mut Inverse) -> Result<Option<Fit>, Halt> {
+        columns::fit(self.site, table, inverse).await.map_err(|error| match is_conflict(&error) {
+            true => Halt::Stopped(format!("old values of {} don't fit its columns' new types", table.label)),
+            false => error.into(),
+        })
+    }
+
+    /// Reads and judges an inverse's rows. `None` if nothing is left to run.
+    async fn prepare(&mut self, index: usize, mut inverse: Inverse) -> Result<Option<Due>, Halt> {
         let table = self.site.find(&inverse.name(), true).await?;
         let fit = match &table {
-            Some(table) => columns::fit(self.site, table, &mut inverse).await.map_err(|error| {
-                match is_conflict(&error) {
-                    true => Halt::Stopped(format!(
-                        "old values of {} don't fit its columns' new types",
-                        table.label
-                    )),
-                    false => error.into(),
-                }
-            })?,
+            Some(table) => self.fit(table, &mut inverse).await?,
             None => None,
         };
         let (Some(table), Some(fit)) = (table, fit) else {
             let why = "is in a table, or under a key, that no longer exists";
-            for row in 0..inverse.rows.len() {
-                self.block(&inverse.table, (index, row), why)?;
-                self.report
-                    .iter_mut()
-                    .for_each(|report| report.note(index, &inverse, row, Sighting::unseen(why)));
-            }
-            return Ok(());
+            return self.block_all(index, &inverse, why).map(|()| None);
         };
-        let keys: Vec<_> = inverse.rows.iter().map(|row| &row.key).collect();
-        let found = Lookup::by(&table, &fit.key).read(self.site, &keys).await?;
-        let mut found: HashMap<_, _> = found.into_iter().map(|row| (row.pick(&fit.key), row)).collect();
-        let mut work: Vec<(Verb, usize, Option<Row>)> = Vec::new();
-        for row in 0..inverse.rows.len() {
-            let current = found.remove(&inverse.rows[row].key);
-            let verb = self.judge(index, &table, &fit, &mut inverse, row, current.as_ref())?;
-            work.extend(verb.map(|verb| (verb, row, current)));
+        let event = match inverse.verb {
+            Verb::Delete => DELETE,
+            Verb::Update => UPDATE,
+            Verb::Insert => INSERT,
+        };
+        for new in table
+            .triggers
+            .iter()
+            .filter(|one| one.events & event != 0 && !inverse.triggers.contains(&one.version))
+        {
+            if let Some(harm) = self.site.objection_to(&table, new, 0).await? {
+                let why = format!(
+                    "would fire the new trigger {}, which {harm}; drop it, or declare it harmless",
+                    new.name
+                );
+                return self.block_all(index, &inverse, &why).map(|()| None);
+            }
         }
-        if inverse.only_compares() {
+        for (field, column) in inverse.fields.iter_mut().zip(&fit.fields) {
+            if field.treatment == Treatment::Compared
+                && table.is_stamped(*column, if event == INSERT { INSERT } else { UPDATE })
+            {
+                field.treatment = Treatment::Stamped;
+            }
+        }
+        let mut due = Due::found(self.site, index, table, inverse, fit).await?;
+        for (_, row, current) in std::mem::take(&mut due.work) {
+            let verb = self.judge(index, &due.table, &due.fit, &mut due.inverse, row, current.as_ref())?;
+            due.work.extend(verb.map(|verb| (verb, row, current)));
+        }
+        if due.inverse.only_compares() {
             self.progress
                 .followers
-                .extend(inverse.rows.into_iter().map(|row| (table.label.clone(), row.key)));
-            return Ok(());
+                .extend(due.inverse.rows.into_iter().map(|row| (due.table.label.clone(), row.key)));
+            return Ok(None);
         }
-        self.mind_foreign_keys(index, &table, &fit, &inverse, &work).await?;
-        let applier = Applier { dialect: self.site.dialect(), table: &table, inverse: &inverse, fit: &fit };
-        for verb in [Verb::Delete, Verb::Update, Verb::Insert] {
-            let due = work
-                .iter()
-                .filter(|(own, row, _)| *own == verb && !self.blocked.contains_key(&(index, *row)));
-            let rows: Vec<_> = due.map(|(_, row, _)| *row).collect();
-            for run in applier.runs(verb, &rows) {
-                self.apply(index, &applier, verb, run).await?;
-            }
-            if verb != Verb::Delete && !table.triggers.is_empty() {
-                for row in applier.unrestored(self.site, &rows).await? {
-                    self.block(&table.label, (index, row), "was kept from its old values by a trigger")?;
-                }
-            }
+        Ok(Some(due))
+    }
+
+    fn block_all(&mut self, index: usize, inverse: &Inverse, why: &str) -> Result<(), Halt> {
+        for row in 0..inverse.rows.len() {
+            self.block(&inverse.table, (index, row), why)?;
+            self.report.iter_mut().for_each(|report| report.note(index, inverse, row, Sighting::unseen(why)));
         }
         Ok(())
     }
@@ -195,7 +222,14 @@ impl Restorer<'_, '_> {
                 Sighting { conflict: why.clone(), current: now.clone(), differing: differing.clone() },
             );
         }
+        let only_stamps = || inverse.fields.iter().all(|field| field.treatment == Treatment::Stamped);
         let verb = match (self.mode, verb, now) {
+            // Setting stamps to what they are would only make a trigger stamp others.
+            (_, Verb::Update, Some(now))
+                if why.is_empty() && now == inverse.rows[row].restore && only_stamps() =>
+            {
+                return Ok(None);
+            }
             _ if why.is_empty() => verb,
             (OnConflict::Restore, Verb::Delete, None) => return Ok(None),
             (OnConflict::Stop, ..) | (OnConflict::Restore, Verb::Update, None) => {
@@ -216,108 +250,74 @@ impl Restorer<'_, '_> {
         Ok((verb == Verb::Delete || !fit.fields.is_empty()).then_some(verb))
     }
 
-    async fn mind_foreign_keys(
-        &mut self,
-        index: usize,
-        table: &Arc<Table>,
-        fit: &Fit,
-        inverse: &Inverse,
-        work: &[(Verb, usize, Option<Row>)],
-    ) -> Result<(), Halt> {
+    async fn mind_foreign_keys(&mut self, due: &Due, group: &[Due]) -> Result<(), Halt> {
+        let Due { index, table, inverse, .. } = due;
         let enforced = table.flavor == Flavor::Postgres;
         // An admin's RESTORE may bring back a child that was an orphan already.
         let parents =
             table.parents.iter().filter(|_| self.mode != OnConflict::Restore).map(|key| (key, false));
         let keys: Vec<_> = table.children.iter().map(|key| (key, true)).chain(parents).collect();
         for (key, of_parent) in keys {
-            let columns = table.columns_named(if of_parent { &key.referenced } else { &key.columns });
-            let at_risk = |(verb, row, current): &(Verb, usize, Option<Row>)| {
-                let now = current.as_ref().map(|current| current.pick(&columns));
-                let restored = |(part, column): (usize, &usize)| match fit
-                    .fields
-                    .iter()
-                    .position(|field| field == column)
-                {
-                    Some(place) => inverse.rows[*row].restore[place].clone(),
-                    None => now.as_ref().map_or(Value::Null, |now| now[part].clone()),
-                };
-                let then: Option<Key> =
-                    (*verb != Verb::Delete).then(|| columns.iter().enumerate().map(restored).collect());
-                let values = if now == then {
-                    None
-                } else if of_parent {
-                    now
-                } else {
-                    then
-                };
-                let usable = |values: &Key| {
-                    !values.iter().any(Value::is_null) && !self.blocked.contains_key(&(index, *row))
-                };
-                Some((*row, values.filter(usable)?))
-            };
-            let values: Vec<_> = work.iter().filter_map(at_risk).collect();
-            let suspects =
-                Suspects { inverse: index, table: table.clone(), key: key.clone(), of_parent, values };
-            if suspects.values.is_empty() {
-                continue;
-            }
-            if enforced && of_parent {
-                let rule = if inverse.verb == Verb::Delete { key.on_delete } else { key.on_update };
-                let own: HashSet<_> = work.iter().map(|(_, row, _)| &inverse.rows[*row].key).collect();
-                let followers = &self.progress.followers;
-                let expected = |label: &str, key: Key| {
-                    (label == table.label && own.contains(&key))
-                        || (inverse.verb == Verb::Update && followers.contains(&(label.into(), key)))
-                };
-                for row in suspects.would_cascade(self.site, rule, &expected).await? {
+            let mut suspects = Suspects::of(due, key, of_parent);
+            suspects.values.retain(|(row, _)| !self.blocked.contains_key(&(*index, *row)));
+            let rule = if inverse.verb == Verb::Delete { key.on_delete } else { key.on_update };
+            if enforced && of_parent && rule != Rule::Restrict {
+                for row in self.held_by_children(&suspects, group).await? {
                     self.block(
                         &table.label,
-                        (index, row),
+                        (*index, row),
                         &format!("has new children in {}", key.child.table),
                     )?;
                 }
             }
             // Only this check can tell which row breaks a deferred constraint.
-            if !enforced || self.mode == OnConflict::KeepCurrent {
+            if !suspects.values.is_empty() && (!enforced || self.mode == OnConflict::KeepCurrent) {
                 self.progress.suspects.push(suspects);
             }
         }
         Ok(())
     }
 
-    async fn apply(
+    /// The parents that have children other than the group's own rows, and those that follow their key back.
+    pub(super) async fn held_by_children(
         &mut self,
-        index: usize,
-        applier: &Applier<'_>,
-        verb: Verb,
-        rows: &[usize],
-    ) -> Result<(), Halt> {
-        let Some(why) = self.attempt(applier, verb, rows).await? else { return Ok(()) };
-        if self.mode != OnConflict::KeepCurrent || rows.len() == 1 {
-            return self.block(&applier.table.label, (index, rows[0]), &why);
+        parents: &Suspects,
+        group: &[Due],
+    ) -> Result<Vec<usize>, Halt> {
+        if parents.values.is_empty() {
+            return Ok(Vec::new());
         }
-        for row in rows {
-            if let Some(why) = self.attempt(applier, verb, &[*row]).await? {
-                self.block(&applier.table.label, (index, *row), &why)?;
-            }
+        let rows = group.iter().flat_map(|due| due.work.iter().map(move |work| (due, work.1)));
+        let own: HashSet<_> =
+            rows.map(|(due, row)| (due.table.label.as_str(), &due.inverse.rows[row].key)).collect();
+        let moves = group.iter().any(|due| due.index == parents.inverse && due.inverse.verb == Verb::Update);
+        let followers = &self.progress.followers;
+        let expected = |label: &str, key: Key| {
+            own.contains(&(label, &key)) || (moves && followers.contains(&(label.into(), key)))
+        };
+        Ok(parents.would_cascade(self.site, &expected).await?)
+    }
+
+    async fn apply(&mut self, batch: &Batch<'_>) -> Result<(), Halt> {
+        let Some(why) = self.attempt(batch).await? else { return Ok(()) };
+        let separately = self.mode == OnConflict::KeepCurrent && batch.len() > 1;
+        for single in batch.row_by_row() {
+            let why = if separately { self.attempt(&single).await? } else { Some(why.clone()) };
+            let (due, _, rows) = &single.parts[0];
+            why.map_or(Ok(()), |why| self.block(&due.table.label, (due.index, rows[0]), &why))?;
         }
         Ok(())
     }
 
     /// Runs one statement, and returns why it can't be, if it can't.
-    async fn attempt(
-        &mut self,
-        applier: &Applier<'_>,
-        verb: Verb,
-        rows: &[usize],
-    ) -> sqlx::Result<Option<String>> {
-        let (wire, goes_on) = (&mut *self.site.wire, self.mode == OnConflict::KeepCurrent);
+    async fn attempt(&mut self, batch: &Batch<'_>) -> sqlx::Result<Option<String>> {
+        let goes_on = self.mode == OnConflict::KeepCurrent;
         if goes_on {
-            wire.script("SAVEPOINT rescind_rows").await?;
+            self.site.wire.script("SAVEPOINT rescind_rows").await?;
         }
-        let why = match wire.run(applier.statement(verb, rows)).await {
-            Ok(reply) if reply.affected == rows.len() as u64 => None,
-            Ok(_) => Some("is hidden from its undo, or its key is no longer unique".into()),
+        let why = match batch.run(self.site).await {
+            Ok(true) => None,
+            Ok(false) => Some("is hidden from its undo, or its key is no longer unique".into()),
             Err(error) if is_conflict(&error) => {
                 Some(format!("can't be restored without breaking {}", constraint(&error)))
             }
@@ -325,7 +325,7 @@ impl Restorer<'_, '_> {
         };
         if goes_on {
             let undo = if why.is_some() { "ROLLBACK TO SAVEPOINT rescind_rows; " } else { "" };
-            wire.script(format!("{undo}RELEASE SAVEPOINT rescind_rows")).await?;
+            self.site.wire.script(format!("{undo}RELEASE SAVEPOINT rescind_rows")).await?;
         }
         Ok(why)
     }

@@ -1,17 +1,22 @@
 //! Reads MySQL's and MariaDB's catalog.
 
-use super::{grants, literal, values::Type};
+use super::{grants, hidden::has_hidden_children, literal, values::Type};
 use crate::{
     dialect::{Result, Value, Wire},
     schema::{
-        Column, Entry, EntryKind, ForeignKey, Part, Routine, Rule, Shape, Site, Table, Trigger, event_named,
+        Column, Entry, EntryKind, ForeignKey, Part, Routine, Rule, Shape, Site, Table, Term, Trigger,
+        event_named,
     },
-    sql::{Body, Call, Flavor::MySql, Name},
+    sql::{Body, Call, Flavor::MySql, Name, RowEffects},
 };
 
 const REFERENCES: &str =
     "SELECT constraint_schema, table_name, constraint_name, unique_constraint_schema, referenced_table_name,
     delete_rule, update_rule FROM information_schema.referential_constraints";
+
+/// A built-in function can't be overloaded, but a view can take a table's place. The time stands for other databases.
+pub(super) const CODE_VERSION: &str = "SELECT COUNT(*), SUM(CRC32(table_name)), UNIX_TIMESTAMP() DIV 600
+    FROM information_schema.views WHERE table_schema = DATABASE()";
 
 /// Where a table is, as constants.
 struct Place {
@@ -108,6 +113,9 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
             place.condition()
         ),
     };
+    if table.opaque.is_none() && !maria {
+        table.witness_sql = super::witness::witness_sql(&table, lock);
+    }
     table.shape = shape(wire, &table, true).await?;
 
     let types = add_columns(wire, &place, &mut table).await?;
@@ -116,20 +124,34 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
     add_restore_limits(&mut table, &types);
     let definition = String::from_utf8_lossy(&table.shape.own).into_owned();
     table.note_checks_in(&definition);
+    table.note_generated_in(&definition);
     for row in wire.script(place.triggers()).await? {
         let events = row[1].text().split(',').map(event_named).sum();
-        table.triggers.push(Trigger { name: row[0].text(), events, body: body(&row[2]) });
+        let effects = RowEffects::read(MySql, &row[2].text(), None, false);
+        table.add_trigger(
+            Trigger::new(row[0].text(), events, &row[2].text(), body(&row[2]), effects),
+            &site.catalog.options,
+        );
     }
     // No table has an empty name, so this finds only the rights on the whole database.
-    if grants::rights(&grants, &found[0].text(), "").iter().all(|right| right != "SELECT") {
+    let sees_all_of =
+        |database: &str| grants::rights(&grants, database, "").iter().any(|right| right == "SELECT");
+    let shows_triggers =
+        maria || grants::rights(&grants, &place.current, "").iter().any(|right| right == "TRIGGER");
+    if !sees_all_of(&found[0].text()) {
         let reason = format!("may have children that MySQL hides from {}", site.role);
         table.hides_children = Some(table.finding(reason, "grant SELECT on the whole database"));
+    } else if table.opaque.is_none()
+        && !sees_all_of("")
+        && shows_triggers
+        && has_hidden_children(wire, &table, &place.current, maria).await?
+    {
+        let reason = format!("has children in another database, which is hidden from {}", site.role);
+        table.hides_children = Some(table.finding(reason, "grant SELECT on that database"));
     }
     if !holds("TRIGGER") && !maria {
-        let body = Body::harmful(
-            "may exist unseen, since MySQL shows triggers only to a role that has the TRIGGER right",
-        );
-        table.triggers.push(Trigger { name: "*".into(), events: u8::MAX, body });
+        let why = "may exist unseen, since MySQL shows triggers only to a role that has the TRIGGER right";
+        table.add_trigger(Trigger::unreadable("*".into(), u8::MAX, why), &site.catalog.options);
     }
     Ok(Some(table))
 }
@@ -138,7 +160,7 @@ fn body(text: &Value) -> Body {
     if text.bytes().is_empty() {
         Body::harmful("can't be read by this role")
     } else {
-        Body::read(MySql, &text.text(), false)
+        Body::read(MySql, &text.text())
     }
 }
 
@@ -220,14 +242,13 @@ async fn add_indexes(wire: &mut dyn Wire, place: &Place, table: &mut Table, type
         }
         let whole_columns = rows.iter().all(|row| !row[1].is_null());
         let plain = whole_columns && rows.iter().all(|row| row[2].is_null());
-        let entry = table.add_entry(Entry::new(
-            EntryKind::Unique { deferrable: false },
-            &table.label,
-            parts,
-            columns,
-            plain,
-            join,
-        ));
+        let term = |row: &Vec<Value>| Term {
+            prefix: row[2].int(),
+            ..table.term(Some(&row[1].text()), &format!("({})", expression(&row[3])))
+        };
+        let entry =
+            Entry::new(EntryKind::Unique { deferrable: false }, &table.label, parts, columns, plain, join);
+        let entry = table.add_entry(entry.over(rows.iter().map(term)));
         let had_key = table.key.is_some();
         table.offer_key(entry);
         // A primary key on prefixes still tells the rows apart by their whole values.
@@ -273,17 +294,31 @@ async fn add_foreign_keys(
             referenced,
             on_delete,
             on_update,
+            deferrable: false,
+            acts_at_once: true,
         };
+        let (kind, own) = if outbound {
+            (EntryKind::Parent, &key.columns)
+        } else {
+            (EntryKind::Referenced, &key.referenced)
+        };
+        let own = table.columns_named(own);
+        let part = |(at, theirs): (&usize, &String)| Part {
+            signature: theirs.to_lowercase(),
+            sql: types[*at].normal(&table.columns[*at], 0),
+        };
+        let parts = own.iter().zip(&key.referenced).map(part).collect();
+        let entry = Entry::new(kind, &key.parent.to_string(), parts, own, false, join);
         if outbound {
-            let own = table.columns_named(&key.columns);
-            let part = |(at, theirs): (&usize, &String)| Part {
-                signature: theirs.to_lowercase(),
-                sql: types[*at].normal(&table.columns[*at], 0),
-            };
-            let parts = own.iter().zip(&key.referenced).map(part).collect();
-            table.add_entry(Entry::new(EntryKind::Parent, &key.parent.to_string(), parts, own, false, join));
+            table.add_entry(entry);
             table.parents.push(key);
         } else if key.parent == table.name && !key.columns.is_empty() {
+            // InnoDB lets a child point to the start of any index.
+            if !entry.columns.is_empty()
+                && !table.entries.iter().any(|known| known.is_unique() && known.space == entry.space)
+            {
+                table.add_entry(entry);
+            }
             table.children.push(key);
         }
     }
@@ -335,13 +370,21 @@ pub(super) async fn routines(wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<
     };
     let named = calls.iter().map(named).collect::<Vec<_>>().join(" OR ");
     let views = named.replace("routine_schema", "table_schema").replace("routine_name", "table_name");
-    // A view's definition is empty for a role without SHOW VIEW.
-    let sql = format!("SELECT routine_name, routine_definition FROM information_schema.routines WHERE routine_type = 'FUNCTION' AND ({named});
-         SELECT table_name, view_definition FROM information_schema.views WHERE ({views}) AND view_definition <> ''");
-    Ok(wire
-        .script(sql)
-        .await?
-        .iter()
-        .map(|row| Routine { name: row[0].text(), body: body(&row[1]) })
-        .collect())
+    let sql = format!(
+        "SELECT routine_name, routine_definition, NULL FROM information_schema.routines
+           WHERE routine_type = 'FUNCTION' AND ({named});
+         SELECT table_name, view_definition, table_schema FROM information_schema.views WHERE {views}"
+    );
+    let routine = |row: &Vec<Value>| {
+        // Without SHOW VIEW a view's text is empty. But opening it opens the tables that its functions write.
+        let probe = (row[1].bytes().is_empty() && !row[2].is_null()).then(|| {
+            let view = Name { schema: Some(row[2].text()), table: row[0].text() }.quoted(MySql);
+            let probe = format!(
+                "SET lock_wait_timeout = 10; START TRANSACTION READ ONLY; SELECT 1 FROM {view} WHERE FALSE"
+            );
+            [probe, "ROLLBACK; SET lock_wait_timeout = DEFAULT".into()]
+        });
+        Routine { name: row[0].text(), body: body(&row[1]), probe }
+    };
+    Ok(wire.script(sql).await?.iter().map(routine).collect())
 }

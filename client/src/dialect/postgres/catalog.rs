@@ -4,20 +4,17 @@ use serde::Deserialize;
 
 use super::{
     literal,
+    routines::fill,
     values::{RANGE_START, SCHEMA_END, type_sql},
 };
 use crate::{
-    dialect::{Result, Wire},
+    dialect::Result,
     schema::{
-        Column, DELETE, Entry, EntryKind, ForeignKey, INSERT, Part, Routine, Rule, Site, Table, Trigger,
-        UPDATE,
+        Column, DELETE, Entry, EntryKind, ForeignKey, INSERT, Part, Rule, Site, Table, Term, Trigger, UPDATE,
     },
-    sql::{Body, Call, Flavor::Postgres, Name},
+    sql::{Body, CLOCK, Flavor::Postgres, Name, RowEffects, Source},
 };
 
-/// Extensions whose volatile functions write no table.
-const HARMLESS_EXTENSIONS: &str =
-    "'uuid-ossp', 'pgcrypto', 'pg_trgm', 'pg_uuidv7', 'pg_stat_statements', 'tablefunc'";
 /// Triggers in C that set only the column named by their first argument.
 const STAMPING_FUNCTIONS: &[&str] =
     &["moddatetime", "insert_username", "tsvector_update_trigger", "tsvector_update_trigger_column"];
@@ -37,6 +34,8 @@ struct Definition {
     indexes: Vec<Index>,
     foreign_keys: Vec<Reference>,
     checks: Vec<Check>,
+    /// Those of its indexes and partition keys.
+    expressions: Vec<String>,
     triggers: Vec<TriggerFunction>,
 }
 
@@ -56,6 +55,7 @@ struct Attribute {
     generated: bool,
     identity: bool,
     default: Option<String>,
+    checks: Vec<Check>,
 }
 
 #[derive(Deserialize)]
@@ -72,8 +72,10 @@ struct Index {
 
 #[derive(Deserialize)]
 struct IndexPart {
+    operator: Option<String>,
     column: Option<String>,
     sql: String,
+    hashable: bool,
     collation: Option<String>,
 }
 
@@ -83,6 +85,7 @@ struct Reference {
     valid: bool,
     on_delete: String,
     on_update: String,
+    deferrable: bool,
     outbound: bool,
     inbound: bool,
     child: Name,
@@ -95,18 +98,27 @@ struct Reference {
 #[derive(Deserialize)]
 struct Check {
     name: String,
-    valid: bool,
     sql: String,
+    /// Why a stored row may break it.
+    lapse: Option<String>,
+    /// For a column's: the expressions of `value` that lead to what it checks.
+    #[serde(default)]
+    path: Vec<String>,
+    /// The only partition that it holds for.
+    partition: Option<u32>,
 }
 
 #[derive(Deserialize)]
 struct TriggerFunction {
     name: String,
     bits: u8,
+    function_id: u32,
     function: String,
     body: String,
     language: String,
     argument: String,
+    when: Option<String>,
+    deferrable: bool,
 }
 
 /// A hash of the catalog rows' versions, which any DDL on the table changes.
@@ -129,10 +141,10 @@ fn shape_sql(table: &str, partitioned: bool) -> String {
 }
 
 pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Table>> {
-    let written = literal(&Table::new(Postgres, name.clone(), String::new()).sql);
+    let written = literal(&name.quoted(Postgres));
     let shapes = [false, true].map(|partitioned| shape_sql(&written, partitioned));
-    let pieces =
-        include_str!("table.sql").split(":table").map(|piece| piece.replace(":role", &literal(site.role)));
+    let definition =
+        fill(include_str!("table.sql"), &[("table", written.clone()), ("role", literal(site.role))]);
     // The shape is read first: if a migration comes between the two, the definition is only read again.
     // The planner overrates the query, and would spend seconds compiling it.
     let sql = format!(
@@ -141,7 +153,7 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
          SELECT FROM set_config('jit', current_setting('rescind.jit'), true) WHERE set_config IS NULL",
         shapes[0],
         shapes[1],
-        pieces.collect::<Vec<_>>().join(&written)
+        definition
     );
     let rows = site.wire.script(sql).await?;
     let Some(json) = rows.get(1) else { return Ok(None) };
@@ -153,17 +165,18 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
     table.shape.own = rows[0][usize::from(found.partitioned)].bytes().into();
     table.id = found.id;
     table.shape_sql = shapes[usize::from(found.partitioned)].clone();
+    let functions: Vec<_> = found.triggers.iter().map(|trigger| trigger.function_id.to_string()).collect();
+    let drift = match (found.partitioned, functions.join(", ")) {
+        (true, _) => table.shape_sql.clone(),
+        (_, ids) if ids.is_empty() => "0".into(),
+        (_, ids) => format!("ARRAY(SELECT xmin FROM pg_catalog.pg_proc WHERE oid IN ({ids}))"),
+    };
+    table.witness_sql = super::witness::witness_sql(&written, found.id, &drift);
     found.columns.iter().for_each(|attribute| table.add_column(attribute.column()));
     found.indexes.iter().for_each(|index| add_index(&mut table, &found.columns, index));
     found.foreign_keys.iter().for_each(|key| add_foreign_key(&mut table, &found.columns, key));
-    for Check { name, valid, sql } in &found.checks {
-        table.note_check(sql);
-        if !valid {
-            let why = format!("it breaks the NOT VALID constraint {name}");
-            table.add_entry(Entry::unrestorable(why, Vec::new(), &unqualified(&format!("NOT ({sql})"))));
-        }
-    }
-    table.triggers = found.triggers.iter().map(TriggerFunction::trigger).collect();
+    add_checks(&mut table, &found);
+    found.triggers.iter().for_each(|one| table.add_trigger(one.trigger(), &site.catalog.options));
     table.rights = [INSERT, UPDATE, DELETE]
         .into_iter()
         .zip(found.rights)
@@ -202,6 +215,13 @@ impl Attribute {
         let rounds = ["numeric", "timestamp", "timestamptz", "time", "timetz", "interval"]
             .contains(&self.kind().as_str());
         let declared = self.declared.clone().filter(|_| rounds);
+        let size = self.declared.as_deref().and_then(|declared| declared.split(['(', ')']).nth(1));
+        let cast = match size.filter(|_| self.kind() == "bpchar") {
+            Some(size) => format!(
+                "CAST(rpad(CAST(\0 AS bpchar)::text, greatest({size}, length(CAST(\0 AS bpchar)))) AS bpchar)"
+            ),
+            None => format!("CAST(\0 AS {})", declared.clone().unwrap_or_else(|| type_sql(&self.kind()))),
+        };
         let collate = self.collation.iter().map(|name| format!(" COLLATE {name}")).collect::<String>();
         Column {
             name: self.name.clone(),
@@ -209,13 +229,13 @@ impl Attribute {
             read: "\0".into(),
             exact_number: matches!(self.kind().as_str(), "int2" | "int4" | "int8")
                 || (self.type_name == "numeric" && declared.is_some()),
-            cast: format!("CAST(\0 AS {}){collate}", declared.unwrap_or_else(|| type_sql(&self.kind()))),
-            // A numeric has its scale, so that a change of that converts the old values.
-            kind: match (&self.range, &self.declared) {
+            cast: cast + &collate,
+            // With its size where that shapes its values, so that a change of that converts the old ones.
+            kind: match (&self.range, size) {
                 (Some([schema, name]), _) => {
                     format!("{}{RANGE_START}{schema}{SCHEMA_END}{name}", self.kind())
                 }
-                (_, Some(declared)) if self.kind() == "numeric" => declared.clone(),
+                (_, Some(size)) if rounds || self.kind() == "bpchar" => format!("{}({size})", self.kind()),
                 _ => self.kind(),
             },
             default: self.default.clone(),
@@ -227,9 +247,13 @@ impl Attribute {
     }
 
     fn part(&self, sql: String, collation: Option<&String>) -> Part {
-        let collated = collation.iter().fold(sql, |sql, name| format!("{sql} COLLATE {name}"));
-        Part { signature: self.name.clone(), sql: if self.hashable { collated } else { by_bytes(&collated) } }
+        comparable(&self.name, sql, collation, self.hashable)
     }
+}
+
+fn comparable(signature: &str, sql: String, collation: Option<&String>, hashable: bool) -> Part {
+    let collated = collation.iter().fold(sql, |sql, name| format!("{sql} COLLATE {name}"));
+    Part { signature: signature.into(), sql: if hashable { collated } else { by_bytes(&collated) } }
 }
 
 fn by_bytes(sql: &str) -> String {
@@ -248,6 +272,42 @@ fn hash(parts: Vec<String>, nulls_equal: bool, predicate: Option<&String>) -> St
     format!("CASE WHEN {present} THEN hash_record_extended(ROW({parts}), 0) END")
 }
 
+impl Check {
+    fn lapse(&self) -> Option<String> {
+        let timed = Source::read(Postgres, &self.sql).is_ok_and(|source| source.has(source.whole(), CLOCK));
+        self.lapse.clone().or(timed.then(|| format!("it has come to break the constraint {}", self.name)))
+    }
+}
+
+fn add_checks(table: &mut Table, found: &Definition) {
+    for check in &found.checks {
+        table.note_check(&check.sql);
+        if let Some(why) = check.lapse() {
+            let there: String = check.partition.iter().map(|id| format!("\0tableoid = {id} AND ")).collect();
+            table.add_entry(Entry::unrestorable(
+                why,
+                Vec::new(),
+                &(there + &unqualified(&format!("NOT ({})", check.sql))),
+            ));
+        }
+    }
+    for (at, attribute) in found.columns.iter().enumerate() {
+        for (check, why) in attribute.checks.iter().filter_map(|check| Some((check, check.lapse()?))) {
+            let column = format!("(SELECT \0{} AS value)", table.columns[at].sql);
+            let values = check
+                .path
+                .iter()
+                .fold(column, |outer, step| format!("(SELECT {step} AS value FROM {outer} AS v)"));
+            let broken = format!("EXISTS (SELECT FROM {values} AS v WHERE NOT ({}))", check.sql);
+            table.add_entry(Entry::unrestorable(why, vec![at], &broken));
+        }
+    }
+    let checks = found.checks.iter().chain(found.columns.iter().flat_map(|attribute| &attribute.checks));
+    for sql in checks.map(|check| &check.sql).chain(&found.expressions) {
+        table.row_calls.add(Body::read(Postgres, sql).calls);
+    }
+}
+
 fn add_index(table: &mut Table, attributes: &[Attribute], index: &Index) {
     let plain = index.predicate.is_none() && index.parts.iter().all(|part| part.column.is_some());
     let texts = index.parts.iter().map(|part| &part.sql).chain(&index.predicate);
@@ -260,21 +320,24 @@ fn add_index(table: &mut Table, attributes: &[Attribute], index: &Index) {
             format!("{}{}", if plain { "\0" } else { "" }, Postgres.quote(&attribute.name)),
             part.collation.as_ref(),
         ),
-        None => Part {
-            signature: part.sql.clone(),
-            sql: part
-                .collation
-                .iter()
-                .fold(format!("({})", part.sql), |sql, name| format!("{sql} COLLATE {name}")),
-        },
+        None => comparable(&part.sql, format!("({})", part.sql), part.collation.as_ref(), part.hashable),
     };
     let scoped = |sql: String| if plain { sql } else { unqualified(&sql) };
     let parts = || index.parts.iter().map(part).collect::<Vec<_>>();
+    let terms = |table: &Table| {
+        let term = |part: &IndexPart| Term {
+            operator: part.operator.clone(),
+            collate: part.collation.iter().map(|name| format!(" COLLATE {name}")).collect(),
+            ..table.term(part.column.as_deref(), &format!("({})", part.sql))
+        };
+        index.parts.iter().map(term).collect::<Vec<_>>()
+    };
     if index.unique {
         let kind = EntryKind::Unique { deferrable: index.deferrable };
         let join = |parts| scoped(hash(parts, index.nulls_equal, index.predicate.as_ref()));
         let entry = Entry::new(kind, &table.label, parts(), columns.clone(), plain, join)
-            .only_where(index.predicate.as_deref());
+            .only_where(index.predicate.as_deref())
+            .over(terms(table));
         let entry = table.add_entry(entry);
         if index.whole {
             table.offer_key(entry);
@@ -284,7 +347,8 @@ fn add_index(table: &mut Table, attributes: &[Attribute], index: &Index) {
         let join = |parts: Vec<String>| {
             scoped(hash(parts.iter().map(|sql| by_bytes(sql)).collect(), false, index.predicate.as_ref()))
         };
-        table.add_entry(Entry::new(EntryKind::Exclusion, &table.label, parts(), columns, false, join));
+        let entry = Entry::new(EntryKind::Exclusion, &table.label, parts(), columns, false, join);
+        table.add_entry(entry.only_where(index.predicate.as_deref()).over(terms(table)));
     }
 }
 
@@ -296,6 +360,8 @@ fn add_foreign_key(table: &mut Table, attributes: &[Attribute], found: &Referenc
         referenced: found.referenced.iter().map(|attribute| attribute.name.clone()).collect(),
         on_delete: Rule::named(&found.on_delete),
         on_update: Rule::named(&found.on_update),
+        deferrable: found.deferrable,
+        acts_at_once: found.on_delete != "a" || found.on_update != "a",
     };
     table.children.extend(found.inbound.then(|| key.clone()));
     if !found.outbound {
@@ -325,10 +391,7 @@ fn add_foreign_key(table: &mut Table, attributes: &[Attribute], found: &Referenc
             .iter()
             .zip(&own)
             .map(|(theirs, own)| format!("rescind_parent.{} = {own}", Postgres.quote(theirs)));
-        let (parent, pairs) = (
-            Table::new(Postgres, key.parent.clone(), String::new()).sql,
-            pairs.collect::<Vec<_>>().join(" AND "),
-        );
+        let (parent, pairs) = (key.parent.quoted(Postgres), pairs.collect::<Vec<_>>().join(" AND "));
         let orphan = format!(
             "num_nulls({}) = 0 AND NOT EXISTS (SELECT FROM {parent} AS rescind_parent WHERE {pairs})",
             own.join(", ")
@@ -345,40 +408,23 @@ fn add_foreign_key(table: &mut Table, attributes: &[Attribute], found: &Referenc
 impl TriggerFunction {
     fn trigger(&self) -> Trigger {
         // The bits of `tgtype`.
-        let [row, before, insert, delete, update] = [1, 2, 4, 8, 16].map(|bit| self.bits & bit != 0);
-        let body = match self.language.as_str() {
-            "plpgsql" => Body::read(Postgres, &self.body, row && before),
-            _ if STAMPING_FUNCTIONS.contains(&self.function.as_str()) => {
-                Body { stamps: vec![self.argument.clone()], ..Body::default() }
-            }
-            _ if self.function == "suppress_redundant_updates_trigger" => Body::default(),
-            _ => Body::harmful("is in a language that can't be read"),
-        };
+        let [each_row, before, insert, delete, update] = [1, 2, 4, 8, 16].map(|bit| self.bits & bit != 0);
         let events = INSERT * u8::from(insert) + UPDATE * u8::from(update) + DELETE * u8::from(delete);
-        Trigger { name: self.name.clone(), events, body }
-    }
-}
-
-pub(super) async fn routines(wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<Routine>> {
-    let names = calls.iter().map(|call| literal(&call.name)).collect::<Vec<_>>().join(", ");
-    let sql = format!(
-        "SELECT proname, lanname, concat(pg_get_expr(proargdefaults, 0), '; ', coalesce(pg_get_function_sqlbody(p.oid), prosrc)),
-           provolatile <> 'v' OR EXISTS (
-           SELECT FROM pg_depend JOIN pg_extension e ON e.oid = refobjid
-           WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND extname IN ({HARMLESS_EXTENSIONS}))
-         FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE proname IN ({names}) AND (
-           pronamespace <> 'pg_catalog'::regnamespace OR proname ~ '^(lo_(creat|put|unlink|import|from|trunc)|lowrite)')
-         UNION ALL SELECT relname, 'sql', pg_get_viewdef(oid), true FROM pg_class WHERE relname IN ({names}) AND relkind = 'v' AND oid >= 16384
-         UNION ALL SELECT oprname, 'sql', format('%I()', proname), true FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
-           WHERE oprname IN ({names}) AND o.oid >= 16384 AND provolatile = 'v'"
-    );
-    let routine = |row: Vec<crate::dialect::Value>| {
-        let body = match row[1].text().as_str() {
-            "sql" | "plpgsql" => Body::read(Postgres, &row[2].text(), false),
-            _ if row[3].text() == "t" => Body::default(),
-            _ => Body::harmful("is volatile, and in a language that can't be read"),
+        let (name, when) = (self.name.clone(), self.when.as_deref());
+        let (text, mut row) = match self.language.as_str() {
+            "plpgsql" => {
+                (self.body.as_str(), RowEffects::read(Postgres, &self.body, when, each_row && before))
+            }
+            _ if STAMPING_FUNCTIONS.contains(&self.function.as_str()) => {
+                ("", RowEffects::stamping(self.argument.clone()))
+            }
+            _ if self.function == "suppress_redundant_updates_trigger" => ("", RowEffects::default()),
+            _ => return Trigger::unreadable(name, events, "is in a language that can't be read"),
         };
-        Routine { name: row[0].text(), body }
-    };
-    Ok(wire.script(sql).await?.into_iter().map(routine).collect())
+        row.settings.retain(|_| each_row && before);
+        // It would not fire before the commit, so there is no trying it.
+        row.rejects |= if self.deferrable { row.resists } else { 0 };
+        let text = format!("{}; {text}", when.unwrap_or_default());
+        Trigger::new(name, events, &text, Body::read(Postgres, &text), row)
+    }
 }

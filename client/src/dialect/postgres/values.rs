@@ -28,6 +28,15 @@ impl Driver for sqlx::Postgres {
         arguments.add(Untyped(value))
     }
 
+    fn bind_typed(arguments: &mut PgArguments, value: Value) -> Result<(), BoxDynError> {
+        match value {
+            Value::Int(number) => arguments.add(number),
+            Value::Text(bytes) => arguments.add(String::from_utf8(bytes)?),
+            Value::Bytes(bytes) => arguments.add(bytes),
+            other => Self::bind(arguments, other),
+        }
+    }
+
     fn values(row: &PgRow) -> sqlx::Result<Vec<Value>> {
         let value = |index| {
             let raw = row.try_get_raw(index)?;
@@ -63,16 +72,21 @@ impl Encode<'_, sqlx::Postgres> for Untyped {
     }
 }
 
-fn without_scale(kind: &str) -> &str {
-    if kind.starts_with("numeric(") { "numeric" } else { kind }
+fn without_size(kind: &str) -> &str {
+    kind.split_once('(').map_or(kind, |(name, _)| name)
 }
 
 pub(super) fn type_sql(kind: &str) -> String {
-    let (schema, name) = kind.split_once(SCHEMA_END).unwrap_or(("pg_catalog", without_scale(kind)));
+    let (schema, name) = kind.split_once(SCHEMA_END).unwrap_or(("pg_catalog", without_size(kind)));
     format!("{}.{}", Flavor::Postgres.quote(schema), Flavor::Postgres.quote(name))
 }
 
 pub(super) fn bind(kind: &str, value: &Value, query: &mut Query) {
+    // The server can't read back the binary form of an empty query.
+    if kind == "tsquery" && value.bytes() == [0; 4] {
+        query.push("''::pg_catalog.tsquery");
+        return;
+    }
     // sqlx can't prepare a parameter that is a multirange, so that is built from its ranges.
     let Some((multirange, range)) = kind.split_once(RANGE_START) else {
         query.params.push(value.clone());
@@ -109,7 +123,7 @@ fn items(list: &[u8], header_bytes: usize) -> Option<Vec<Value>> {
 
 /// The common types of keys and counters.
 pub(super) fn show(kind: &str, bytes: &[u8]) -> Option<String> {
-    Some(match without_scale(kind) {
+    Some(match without_size(kind) {
         "int2" => i16::from_be_bytes(bytes.try_into().ok()?).to_string(),
         "int4" => i32::from_be_bytes(bytes.try_into().ok()?).to_string(),
         "int8" => i64::from_be_bytes(bytes.try_into().ok()?).to_string(),

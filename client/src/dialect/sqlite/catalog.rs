@@ -3,10 +3,10 @@
 use crate::{
     dialect::{Query, Result, Value, Wire},
     schema::{
-        Column, Entry, EntryKind, ForeignKey, INSERT, Part, Rule, Shape, Site, Table, Trigger, UPDATE,
+        Column, Entry, EntryKind, ForeignKey, INSERT, Part, Rule, Shape, Site, Table, Term, Trigger, UPDATE,
         event_named,
     },
-    sql::{Body, Flavor::Sqlite, Name, Source, span},
+    sql::{Body, Flavor::Sqlite, Name, RowEffects, Source, span},
 };
 
 /// A unique index's columns, with their collations.
@@ -46,6 +46,7 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
         () => None,
     };
     table.note_checks_in(&sql);
+    table.note_generated_in(&sql);
     let mut keys: Vec<Vec<_>> =
         uniques.iter().map(|unique| unique.iter().map(|part| part.0.clone()).collect()).collect();
     keys.extend(
@@ -54,11 +55,14 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
             .filter(|name| table.column(name).is_none())
             .map(|name| vec![name.into()]),
     );
-    let triggers = objects.iter().filter(|object| object[0].text() == "trigger");
-    table.triggers =
-        triggers.map(|object| trigger(&object[1].text(), &object[2].text(), &table.label, &keys)).collect();
+    for object in objects.iter().filter(|object| object[0].text() == "trigger") {
+        table.add_trigger(
+            trigger(object[1].text(), &object[2].text(), &table.label, &keys),
+            &site.catalog.options,
+        );
+    }
     // Stamping a new row is an update, which fires those triggers too.
-    if table.triggers.iter().any(|trigger| trigger.events == INSERT && !trigger.body.stamps.is_empty()) {
+    if table.triggers.iter().any(|trigger| trigger.events == INSERT && !trigger.row.settings.is_empty()) {
         table
             .triggers
             .iter_mut()
@@ -192,7 +196,12 @@ fn add_index(table: &mut Table, parts: &[Vec<Value>], sql: &str, partial: bool) 
         plain,
         join,
     );
-    let entry = table.add_entry(entry.only_where(predicate));
+    let term = |(term, part): (&String, &Vec<Value>)| Term {
+        collate: format!(" COLLATE {}", Sqlite.quote(&part[1].text())),
+        ..table.term((!part[0].is_null()).then(|| part[0].text()).as_deref(), term)
+    };
+    let entry = entry.only_where(predicate).over(terms.iter().zip(parts).map(term));
+    let entry = table.add_entry(entry);
     table.offer_key(entry);
     for part in parts.iter().filter(|_| plain) {
         let column = table.column(&part[0].text()).map(|column| &mut table.columns[column]);
@@ -222,6 +231,8 @@ async fn add_foreign_keys(wire: &mut dyn Wire, table: &mut Table) -> Result<()> 
             referenced,
             on_delete,
             on_update,
+            deferrable: false,
+            acts_at_once: true,
         };
         if key.child == table.name {
             let (own, theirs) = (table.columns_named(&key.columns), parent.columns_named(&key.referenced));
@@ -248,13 +259,10 @@ async fn add_foreign_keys(wire: &mut dyn Wire, table: &mut Table) -> Result<()> 
     Ok(())
 }
 
-fn trigger(name: &str, sql: &str, table: &str, keys: &[Vec<String>]) -> Trigger {
+fn trigger(name: String, sql: &str, table: &str, keys: &[Vec<String>]) -> Trigger {
     let Ok(source) = Source::read(Sqlite, sql) else {
-        return Trigger { name: name.into(), events: u8::MAX, body: Body::harmful("can't be read") };
+        return Trigger::unreadable(name, u8::MAX, "can't be read");
     };
-    let all = source.whole();
-    let events = event_named(source.token(source.find(all, &["insert", "update", "delete"])));
-    let body =
-        Body::of_sqlite_trigger(&source, span(source.find(all, &["begin"]) + 1, all.end - 1), table, keys);
-    Trigger { name: name.into(), events, body }
+    let events = event_named(source.token(source.find(source.whole(), &["insert", "update", "delete"])));
+    Trigger::new(name, events, sql, Body::default(), RowEffects::of_sqlite(&source, table, keys))
 }
