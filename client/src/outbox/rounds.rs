@@ -3,7 +3,7 @@
 //! It passes over undecided ones, and queues at the coordinator for one lock of each of their transactions,
 //! so the decision itself starts the next round.
 
-use std::{collections::HashSet, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::HashMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -37,8 +37,9 @@ pub(super) struct Rounds {
     bell: watch::Receiver<()>,
     attempts: JoinSet<Ended>,
     unrecorded: Vec<Ended>,
-    /// The senders that are known to be undecided, and a task for each that ends with its name.
-    undecided: HashSet<String>,
+    /// The senders that are known to be undecided, and how many of their messages have been read.
+    undecided: HashMap<String, usize>,
+    /// A task for each, which ends with its name.
     decisions: JoinSet<String>,
     purge_at: Instant,
     /// Holds up a shutdown while any attempt is unrecorded.
@@ -53,7 +54,7 @@ impl Rounds {
             handler,
             attempts: JoinSet::new(),
             unrecorded: Vec::new(),
-            undecided: HashSet::new(),
+            undecided: HashMap::new(),
             decisions: JoinSet::new(),
             purge_at: Instant::now(),
             busy: None,
@@ -114,8 +115,9 @@ impl Rounds {
         let locks = self.relay.chores.row_locks().await?;
         let mut last = None;
         while self.room() > 0 {
+            let Relay { chores, topic, .. } = &self.relay;
             let mut page =
-                rows::waiting(&self.relay.chores, &locks, &self.relay.topic, last.as_ref()).await?;
+                rows::waiting(chores, &locks, topic, last.as_ref(), &self.most_in_the_way()).await?;
             let (due, later) = page.split_at(page.partition_point(|message| message.due_in_ms <= 0));
             let decided = self.decided(&locks, due).await?;
             if self.take(&decided).await? {
@@ -133,6 +135,13 @@ impl Rounds {
 
     fn room(&self) -> usize {
         self.relay.concurrency - self.attempts.len()
+    }
+
+    /// The database passes over a bulk sender's messages much faster than they could be read.
+    fn most_in_the_way(&self) -> Vec<&str> {
+        let mut senders: Vec<_> = self.undecided.keys().map(String::as_str).collect();
+        senders.sort_by_cached_key(|sender| Reverse(self.undecided[*sender]));
+        senders
     }
 
     async fn record(&mut self) -> Result<()> {
@@ -159,14 +168,19 @@ impl Rounds {
 
     /// The ids of those that no transaction has locked. It starts to wait for the others.
     async fn decided(&mut self, locks: &RowLocks, due: &[Waiting]) -> Result<Vec<Value>> {
-        let unknown: Vec<_> =
-            due.iter().filter(|message| !self.undecided.contains(&message.sender)).collect();
+        let unknown: Vec<_> = due
+            .iter()
+            .filter(|message| self.undecided.get_mut(&message.sender).map(|read| *read += 1).is_none())
+            .collect();
         let held = locks.held(unknown.iter().map(|message| message.lock).collect()).await?;
         let mut decided = Vec::new();
         for Waiting { id, sender, lock, .. } in unknown {
             if !held.contains(lock) {
                 decided.push(id.as_str().into());
-            } else if self.undecided.insert(sender.clone()) {
+            } else if let Some(read) = self.undecided.get_mut(sender) {
+                *read += 1;
+            } else {
+                self.undecided.insert(sender.clone(), 1);
                 let (freed, sender) = (locks.freed(*lock), sender.clone());
                 self.decisions.spawn(async move {
                     if freed.await.is_err_and(|error| error.kind() != ErrorKind::LockTimeout) {

@@ -52,21 +52,24 @@ pub(super) struct Waiting {
     pub lock: u64,
 }
 
-/// The next page of a topic's messages, by due time.
+/// The next page of a topic's messages, by due time, without those of the first three senders in `except`.
 pub(super) async fn waiting(
     chores: &Chores,
     locks: &RowLocks,
     topic: &str,
     after: Option<&Waiting>,
+    except: &[&str],
 ) -> Result<Vec<Waiting>> {
     let (at, id) = after.map_or((i64::MIN, ""), |last| (last.due_at_ms, &last.id));
     let template = format!(
         "SELECT id, xid, CAST(due_at_ms AS {{text}}) AS due_at, CAST(due_at_ms - {{now}} AS {{text}}), {} FROM {{by_time}} \
-         WHERE given_up = 0 AND topic = ? AND due_at_ms >= ? AND (due_at_ms > ? OR id > ?) \
+         WHERE given_up = 0 AND topic = ? AND due_at_ms >= ? AND (due_at_ms > ? OR id > ?) AND xid NOT IN (?, ?, ?) \
          ORDER BY due_at_ms, id LIMIT {PAGE}",
         locks.sql
     );
-    let query = chores.table.query(&template, [topic.into(), Value::Int(at), Value::Int(at), id.into()]);
+    let except = except.iter().copied().chain(["nobody"; 3]).map(Value::from);
+    let params = [topic.into(), Value::Int(at), Value::Int(at), id.into()].into_iter().chain(except);
+    let query = chores.table.query(&template, params);
     let waiting = |row: Vec<Value>| Waiting {
         id: row[0].text(),
         sender: row[usize::from(!row[1].bytes().is_empty())].text(),
