@@ -12,6 +12,7 @@ on_every_server!(
     a_held_row_delays_only_its_own_update<DB>,
     a_dropped_member_never_commits_unseen<DB>,
     a_shared_counter_never_oversells<DB>,
+    one_stopped_rollback_stops_no_other<DB>,
 );
 
 const ROWS: u32 = 40;
@@ -133,4 +134,24 @@ async fn a_shared_counter_never_oversells<DB: Db>(engine: Engine) {
     let sold: u64 = join_all((0..ROWS).map(buy)).await.into_iter().sum();
     service.db.drained().await;
     assert_eq!((sold, service.db.number("select balance from account where id = 1").await), (25, 0));
+}
+
+async fn one_stopped_rollback_stops_no_other<DB: Db>(engine: Engine) {
+    let (_cluster, service) = start::<DB>(engine, WrapOptions::new()).await;
+    for outside_write in ["select 1", "update account set balance = 7 where id = 30"] {
+        let open = begin_all(&service).await;
+        for (id, one) in (1..).zip(&open) {
+            one.scope(service.add(id, id as i32)).await.unwrap();
+        }
+        service.db.run(outside_write).await;
+        let ended = join_all(open.into_iter().map(GlobalTransaction::rollback)).await;
+        let stopped: Vec<_> =
+            (1..).zip(ended).filter_map(|(id, end)| Some((id, end.err()?.kind()))).collect();
+        let left = service.db.rows("select id, balance from account where balance <> 100").await;
+        match outside_write {
+            "select 1" => assert_eq!((stopped, &*left), (vec![], "")),
+            _ => assert_eq!((stopped, &*left), (vec![(30, rescind::ErrorKind::DirtyWrite)], "30 7")),
+        }
+    }
+    assert_eq!(service.db.undo_records().await, 1);
 }

@@ -59,6 +59,10 @@ pub(super) struct Stored {
 }
 
 impl Stored {
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn decode(&self) -> std::result::Result<Vec<Inverse>, String> {
         record::decode(self.format, &self.bytes)
     }

@@ -71,6 +71,13 @@ impl Store {
         if let Job::Describe(_) = job {
             return Ok(work_result::Result::Description(self.attach(wire).await?));
         }
+        let _lane = match &job {
+            Job::Undo(undo) => match self.undo_with_others(undo).await {
+                Ok(()) => return Ok(finished),
+                Err(lane) => lane,
+            },
+            _ => None,
+        };
         let _turn = self.turn_to_write().await;
         wire.pin(true);
         wire.script(self.catalog.dialect.syntax().begin_phase_two).await?;
@@ -164,7 +171,7 @@ impl Store {
     }
 
     /// Returns the fingerprint of the rows as it found them.
-    async fn restore(
+    pub(super) async fn restore(
         &self,
         wire: &mut dyn Wire,
         mut inverses: Vec<Inverse>,
@@ -224,7 +231,7 @@ impl Store {
     }
 }
 
-fn keys(xid: Xid, branches: &[BranchRef]) -> Vec<RecordKey> {
+pub(super) fn keys(xid: Xid, branches: &[BranchRef]) -> Vec<RecordKey> {
     branches.iter().map(|branch| (xid, branch.id)).collect()
 }
 
