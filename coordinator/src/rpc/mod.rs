@@ -1,17 +1,19 @@
 //! The gRPC port: the services' streams, the peers' streams, and health.
 
 mod peer;
+mod pulse;
 mod session;
 
 use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
+pub(crate) use pulse::Pulse;
 use rescind_proto::{
     MAX_MESSAGE_BYTES, ServerMessage,
     coordinator_server::{self, CoordinatorServer},
 };
 pub(crate) use session::Outlet;
-use tokio::{net::TcpListener, sync::mpsc};
+use tokio::net::TcpListener;
 use tonic::{Request, Status, transport::server::TcpIncoming};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
@@ -87,8 +89,8 @@ fn authenticate<T>(request: &Request<T>, tokens: &Tokens, role: &str) -> Result<
 /// The node's way out: a bounded queue for each stream and each peer.
 pub(crate) struct Sockets {
     sessions: HashMap<SessionId, Outlet, foldhash::fast::FixedState>,
-    links: HashMap<String, mpsc::Sender<Envelope>>,
-    security: Security,
+    links: peer::Links,
+    pub pulse: Pulse,
     exporter: Option<Exporter>,
     /// Set whenever something is queued.
     pub has_sent: bool,
@@ -96,7 +98,13 @@ pub(crate) struct Sockets {
 
 impl Sockets {
     pub(crate) fn new(security: Security, exporter: Option<Exporter>) -> Self {
-        Self { sessions: HashMap::default(), links: HashMap::new(), security, exporter, has_sent: false }
+        Self {
+            sessions: HashMap::default(),
+            links: peer::Links::new(security),
+            pulse: Pulse::new(),
+            exporter,
+            has_sent: false,
+        }
     }
 
     pub(crate) fn open(&mut self, session: SessionId, outlet: Outlet) {
@@ -110,13 +118,9 @@ impl Sockets {
 
 impl Network for Sockets {
     fn to_peer(&mut self, address: &str, envelope: Envelope) -> bool {
-        if self.links.get(address).is_none_or(mpsc::Sender::is_closed) {
-            let (link, queue) = mpsc::channel(peer::QUEUE_MESSAGES);
-            tokio::spawn(peer::link(address.to_owned(), queue, self.security.clone()));
-            self.links.insert(address.to_owned(), link);
-        }
         self.has_sent = true;
-        self.links[address].try_send(envelope).is_ok()
+        self.pulse.note_message(address, &envelope);
+        self.links.send(address, envelope)
     }
 
     fn to_session(&mut self, session: SessionId, message: ServerMessage) {

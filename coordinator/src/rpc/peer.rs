@@ -1,6 +1,6 @@
 //! Raft messages between nodes: one stream each way, which is dialled again whenever it breaks.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use ::raft::prelude::Message;
 use anyhow::{Result, ensure};
@@ -31,7 +31,7 @@ mod wire {
 }
 
 /// Beyond this many unsent messages, a peer counts as unreachable.
-pub(super) const QUEUE_MESSAGES: usize = 1024;
+const QUEUE_MESSAGES: usize = 1024;
 const FRAME_BYTES: usize = 1 << 20;
 /// The largest snapshot that can be sent.
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
@@ -113,8 +113,31 @@ async fn receive(
     Ok(())
 }
 
+/// A bounded queue for each peer, by address.
+pub(super) struct Links {
+    queues: HashMap<String, mpsc::Sender<Envelope>>,
+    security: Security,
+}
+
+impl Links {
+    pub(super) fn new(security: Security) -> Self {
+        Self { queues: HashMap::new(), security }
+    }
+
+    /// Says whether there was room.
+    pub(super) fn send(&mut self, address: &str, envelope: Envelope) -> bool {
+        if let Some(queue) = self.queues.get(address).filter(|queue| !queue.is_closed()) {
+            return queue.try_send(envelope).is_ok();
+        }
+        let (queue, queued) = mpsc::channel(QUEUE_MESSAGES);
+        tokio::spawn(link(address.to_owned(), queued, self.security.clone()));
+        self.queues.insert(address.to_owned(), queue);
+        self.send(address, envelope)
+    }
+}
+
 /// Sends a peer what is queued for it, until the node stops. What cannot be sent is dropped: raft sends it again.
-pub(super) async fn link(address: String, queue: mpsc::Receiver<Envelope>, security: Security) {
+async fn link(address: String, queue: mpsc::Receiver<Envelope>, security: Security) {
     let mut queue = ReceiverStream::new(queue);
     let mut last_complaint = String::new();
     while let Some(first) = queue.next().await {

@@ -69,6 +69,7 @@ impl Driver {
                     Job::Input(input, share) => {
                         shares.extend(share);
                         match input {
+                            Input::Tick => node.network_mut().pulse.note_tick(),
                             Input::Closed(session) => node.network_mut().close(session),
                             Input::Request(session, _) if !node.network_mut().is_open(session) => continue,
                             _ => {}

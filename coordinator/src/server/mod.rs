@@ -68,6 +68,7 @@ impl Server {
         let member = Member { address: advertised.0, http_address: advertised.1, folder: folder.id };
         let config = Config { identity: Identity { id: settings.id, member }, peers, limits };
         let sockets = rpc::Sockets::new(security.clone(), exporter);
+        let pulse = sockets.pulse.clone();
         let node = Node::new(config, folder, stored, sockets, rand::random())?;
 
         let (jobs, inbox) = mpsc::channel(handle::INBOX_JOBS);
@@ -81,6 +82,7 @@ impl Server {
             None => tasks.spawn(async move { Ok(axum::serve(http, router).await?) }),
         };
 
+        tasks.spawn(pulse.keep(security.clone()));
         tasks.spawn(reload_tokens(security.clone()));
         let thread = tokio::task::spawn_blocking({
             let (grpc, handle, security) = (grpc.into_std()?, handle.clone(), security.clone());

@@ -105,15 +105,47 @@ async fn a_write_that_fails_stops_the_node_and_loses_nothing_acknowledged() {
     client.commit(&kept).await;
 }
 
+/// A library to preload. It is not put in a site, whose file system may forbid running programs.
+#[cfg(target_os = "linux")]
+async fn bad_disk() -> tempfile::TempPath {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/e2e/node/bad_disk.c");
+    let library = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap().into_temp_path();
+    super::run(Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library)).await;
+    library
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_leader_whose_disk_hangs_is_waited_for_and_then_replaced() {
+    let (library, sites) = (bad_disk().await, [(); 3].map(|()| Site::new()));
+    let peers = format!("1={},2={},3={}", sites[0].address, sites[1].address, sites[2].address);
+    let mut nodes = Vec::new();
+    for (site, id) in sites.iter().zip(["1", "2", "3"]) {
+        nodes.push(
+            Process::start(
+                site.serve(&["--id", id, "--peers", &peers, "--election-timeout", "2s"])
+                    .env("LD_PRELOAD", &library),
+            )
+            .await,
+        );
+    }
+    let mut client =
+        Client::connect(&sites.each_ref().map(|site| &*site.address).join(","), Access::default()).await;
+    let open = client.open([1]).await;
+    let leader = sites.iter().find(|site| site.address == client.addresses[0]).unwrap();
+    fs::write(leader.path("hang"), "").unwrap();
+    let hung = std::time::Instant::now();
+    client.addresses.remove(0);
+    client.stream = None;
+    client.commit(&open).await;
+    assert!(hung.elapsed().as_secs() >= 4, "it was replaced after only {:?}", hung.elapsed());
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_sync_that_fails_stops_the_node_and_acknowledges_nothing() {
     let (site, mut client, last) = used().await;
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/e2e/node/failing_sync.c");
-    // Not in the site, whose file system may forbid running programs.
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let library = folder.path().join("failing_sync.so");
-    super::run(Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(&library)).await;
+    let library = bad_disk().await;
     let node = Process::start(site.serve(&[]).env("LD_PRELOAD", &library)).await;
     let kept = client.open([1]).await;
     fs::write(site.path("fail"), "").unwrap();
