@@ -162,3 +162,19 @@ async fn without_a_quorum_commit_is_unknown_and_writes_change_nothing() {
     let committed = matches!(service.rescind.outcome(xid).await.unwrap(), Outcome::Committed);
     assert_eq!(balances, if committed { "105, 100, 100" } else { "100, 100, 100" });
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_wiped_cluster_lets_no_write_onto_a_row_in_doubt() {
+    let mut cluster = Cluster::start(1).await;
+    let service = Service::<Sqlite>::start(Engine::Sqlite, client(&cluster)).await;
+    let open = begin(&service.rescind, "in doubt").await;
+    open.scope(service.add(1, 5)).await.unwrap();
+    cluster.kill(0);
+    std::fs::remove_dir_all(cluster.data_dir(0)).unwrap();
+
+    let (lone, sql) = (service.pool.allow_lone_writes(), crate::service::add(1, 1));
+    let write = async || crate::service::execute(&lone, &sql).await.unwrap_err().to_string();
+    tokio::join!(write(), cluster.restart(0));
+    eventually("it names the remedy", async || write().await.contains("admin")).await;
+    assert_eq!(service.balances().await, "105, 100, 100");
+}

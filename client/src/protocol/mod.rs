@@ -12,7 +12,7 @@ mod search;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
@@ -31,8 +31,11 @@ const BUSY_HEARTBEAT_EVERY: Duration = Duration::from_millis(100);
 /// How long a node may leave a Hello or a Heartbeat unanswered. Well within a lease, so that a frozen
 /// leader's successor is found in time.
 const SILENCE_LIMIT: Duration = Duration::from_millis(1000);
+/// What each key in an unanswered request adds to that. The leader answers nothing while it works through them.
+const SILENCE_PER_KEY: Duration = Duration::from_micros(5);
 const GOODBYE_WAIT: Duration = Duration::from_secs(2);
 const MAX_PENDING: usize = 100_000;
+const REPLACED: &str = "the cluster was replaced";
 /// The id of messages whose answers nobody waits for.
 const UNNUMBERED: u64 = 0;
 
@@ -83,6 +86,8 @@ pub struct Session<W> {
     last_id: u64,
     pending: BTreeMap<u64, Pending<W>>,
     attachments: BTreeMap<u64, Attach>,
+    /// Databases whose undo records a new cluster has yet to hear of. Until then it can't tell which rows are free.
+    unreported: BTreeSet<String>,
     outbox: VecDeque<ClientMessage>,
     events: VecDeque<Event<W>>,
     /// When the oldest Hello or Heartbeat was sent after which nothing has been heard.
@@ -106,6 +111,7 @@ impl<W> Session<W> {
             last_id: UNNUMBERED,
             pending: BTreeMap::new(),
             attachments: BTreeMap::new(),
+            unreported: BTreeSet::new(),
             outbox: VecDeque::new(),
             events: VecDeque::new(),
             probed_at: None,
@@ -202,7 +208,7 @@ impl<W> Session<W> {
     /// Offers a database, as described for `cluster`, on this stream and every later one.
     pub fn attach(&mut self, now: Duration, attachment: u64, cluster: u64, attach: Attach, waiter: W) -> u64 {
         if self.cluster() != Some(cluster) {
-            self.events.push_back(Event::Answered(waiter, Err(Failure::unsent("the cluster was replaced"))));
+            self.events.push_back(Event::Answered(waiter, Err(Failure::unsent(REPLACED))));
             return UNNUMBERED;
         }
         // Strays are reported once: an admin may have settled them by the next stream.
@@ -281,7 +287,14 @@ impl<W> Session<W> {
         // A frozen node is tried again and again: those tries must stay short.
         let doublings = if self.phase == Phase::Greeting { self.silences / 4 } else { self.silences };
         let limit = SILENCE_LIMIT * (1 << doublings.min(3));
-        if self.phase != Phase::Down && self.probed_at.is_some_and(|at| now >= at + limit) {
+        let allowance = || match self.phase {
+            Phase::Up => {
+                SILENCE_PER_KEY * self.pending.values().map(Pending::key_count).max().unwrap_or(0) as u32
+            }
+            _ => Duration::ZERO,
+        };
+        let is_silent = self.probed_at.is_some_and(|at| now >= at + limit && now >= at + limit + allowance());
+        if self.phase != Phase::Down && is_silent {
             self.silences += 1;
             self.search.shun(now);
             self.disconnected(now, "it does not answer", false);
@@ -300,10 +313,17 @@ impl<W> Session<W> {
     }
 
     fn submit(&mut self, now: Duration, mut pending: Pending<W>) -> u64 {
-        let full = self.pending.len() >= MAX_PENDING && !pending.is_decision();
-        if full || self.closes_at.is_some() {
-            let reason =
-                if full { "too many requests are waiting for it" } else { "this client is shut down" };
+        let obstacle = if self.closes_at.is_some() {
+            Some("this client is shut down")
+        } else if self.pending.len() >= MAX_PENDING && !pending.is_decision() {
+            Some("too many requests are waiting for it")
+        } else {
+            pending
+                .locks()
+                .is_some_and(|(database, _)| self.unreported.contains(database))
+                .then_some(REPLACED)
+        };
+        if let Some(reason) = obstacle {
             self.events.extend(pending.fail(reason, false));
             return UNNUMBERED;
         }
@@ -331,9 +351,13 @@ impl<W> Session<W> {
         self.heartbeat_at = now;
         self.search.found();
         if replaced {
-            for (_, mut stale) in self.pending.extract_if(.., |_, pending| pending.is_attach()) {
-                self.events.extend(stale.fail("the cluster was replaced", false));
+            for (_, mut stale) in
+                self.pending.extract_if(.., |_, it| it.attach().is_some() || it.locks().is_some())
+            {
+                self.events.extend(stale.fail(REPLACED, false));
             }
+            let writable = self.attachments.values().filter(|attach| attach.writable);
+            self.unreported.extend(writable.map(|attach| attach.database.clone()));
             let lapsed = std::mem::take(&mut self.attachments).into_keys();
             self.events.extend(lapsed.map(|attachment| Event::Lapsed { attachment }));
         }
@@ -356,8 +380,12 @@ impl<W> Session<W> {
             }
             return;
         };
-        if !pending.is_attach() {
-            self.silences = 0;
+        match (pending.attach(), &answer) {
+            (None, _) => self.silences = 0,
+            (Some(attach), Answer::Done(_)) if attach.writable => {
+                _ = self.unreported.remove(&attach.database)
+            }
+            _ => {}
         }
         if pending.is_goodbye() {
             self.closes_at = Some(now);

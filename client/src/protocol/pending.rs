@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use rescind_proto::{
-    AskOutcome, Attach, Cause, Commit, Doom, Reserve, Rollback, Xid, cause, client_message::Body as Request,
-    server_message::Body as Answer,
+    AskOutcome, Attach, Cause, Check, Commit, Doom, LockSet, Register, Reserve, Rollback, Xid, cause,
+    client_message::Body as Request, server_message::Body as Answer,
 };
 
 use super::{Event, Failure, lease::millis};
@@ -45,8 +45,22 @@ impl<W> Pending<W> {
         self.ends().is_some() && !matches!(self.request, Request::Rollback(Rollback { await_undo: true, .. }))
     }
 
-    pub fn is_attach(&self) -> bool {
-        matches!(self.request, Request::Attach(_))
+    /// The database, and the locks in it, that it asks about.
+    pub fn locks(&self) -> Option<(&str, &[LockSet])> {
+        match &self.request {
+            Request::Register(Register { database, locks, .. })
+            | Request::Reserve(Reserve { database, locks, .. })
+            | Request::Check(Check { database, locks, .. }) => Some((database, locks)),
+            _ => None,
+        }
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.locks().map_or(0, |(_, sets)| sets.iter().map(|set| set.keys.len()).sum())
+    }
+
+    pub fn attach(&self) -> Option<&Attach> {
+        if let Request::Attach(attach) = &self.request { Some(attach) } else { None }
     }
 
     pub fn is_goodbye(&self) -> bool {

@@ -1,4 +1,6 @@
-use rescind_proto::{Commit, Describe, Done, Finished, Lease, NotLeader, Refusal, Register, Reserve};
+use rescind_proto::{
+    Check, Commit, Describe, Done, Finished, Lease, LockSet, NotLeader, Refusal, Register, Reserve,
+};
 
 use super::*;
 
@@ -138,6 +140,52 @@ fn a_silent_node_is_left_for_the_next_and_a_slow_one_gets_longer() {
 }
 
 #[test]
+fn a_silent_node_is_passed_over_until_another_names_it() {
+    let mut rig = Rig::connected();
+    rig.pass(SECOND);
+    rig.pass(SILENCE_LIMIT);
+    let mut tried = Vec::new();
+    for leader_address in ["", "", "", "a", ""] {
+        rig.now += SECOND / 10;
+        tried.extend(rig.session.dial(rig.now));
+        rig.hear(0, Answer::NotLeader(NotLeader { leader_address: leader_address.into() }));
+    }
+    assert_eq!(tried, ["b", "c", "b", "c", "a"]);
+}
+
+#[test]
+fn a_leader_gets_time_to_work_through_a_large_request() {
+    let mut rig = Rig::connected();
+    let locks = vec![LockSet { keys: vec![0; 1_000_000], ..LockSet::default() }];
+    rig.ask("large", Request::Register(Register { locks, ..Register::default() }));
+    rig.pass(SECOND);
+    rig.pass(SILENCE_LIMIT + 4 * SECOND);
+    assert!(rig.session.stream().is_some());
+    rig.pass(SECOND);
+    assert!(rig.session.stream().is_none());
+}
+
+#[test]
+fn a_new_cluster_is_asked_about_no_lock_until_it_has_heard_of_the_undo_records() {
+    let mut rig = Rig::connected();
+    rig.attach(1);
+    let check = || Request::Check(Check { database: "shop".into(), ..Check::default() });
+    let refused = |name, sent| Event::Answered(name, Err(Failure { sent, ..Failure::unsent(REPLACED) }));
+    rig.ask("before", check());
+    rig.hang_up();
+    rig.connect(2, 11);
+    assert_eq!(rig.events(), [refused("before", true), Event::Lapsed { attachment: 1 }]);
+
+    let attach = Attach { database: "shop".into(), writable: true, ..Attach::default() };
+    let id = rig.session.attach(rig.now, 1, 2, attach.clone(), "attach");
+    rig.ask("meanwhile", check());
+    assert_eq!(rig.events(), [refused("meanwhile", false)]);
+    rig.hear(id, done());
+    let after = rig.ask("after", check());
+    assert_eq!(rig.sent(), [(id, Request::Attach(attach)), (after, check())]);
+}
+
+#[test]
 fn hints_are_followed_but_can_hide_no_node() {
     let mut rig = Rig::new();
     let mut tried = Vec::new();
@@ -241,8 +289,8 @@ fn databases_are_offered_again_first_but_not_to_another_cluster() {
 
     rig.hang_up();
     rig.connect(2, 20);
-    assert!(matches!(rig.sent()[..], [(_, Request::Register(_))]));
-    assert_eq!(rig.events(), [Event::Lapsed { attachment: 7 }]);
+    assert_eq!(rig.sent(), []);
+    assert!(matches!(rig.events()[..], [Event::Answered("caller", Err(_)), Event::Lapsed { attachment: 7 }]));
 }
 
 #[test]
