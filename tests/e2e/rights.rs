@@ -1,6 +1,6 @@
 //! Services that log in with few rights.
 
-use rescind_tests::{Engine, Shell, on_engines, on_every_server, run_program};
+use rescind_tests::{Engine, Shell, TestDb, on_engines, on_every_server, run_program};
 use serde_json::json;
 
 use crate::stage::{Stage, audit_trigger};
@@ -13,6 +13,8 @@ on_every_server!(
     a_role_that_cannot_create_tables_is_given_the_ddl,
 );
 on_engines!([postgres newest_postgres] row_level_security_is_refused_where_it_applies, rights_on_some_columns);
+
+on_engines!([mariadb mysql] a_view_counts_though_its_text_is_hidden, a_cascade_into_a_hidden_database_is_refused);
 
 /// Makes a role with these grants and the use of Rescind's tables, and returns its URL.
 async fn role(stage: &mut Stage, grants: &[&str]) -> String {
@@ -82,6 +84,45 @@ async fn a_cascade_counts_though_the_role_cannot_see_it(engine: Engine) {
     stage
         .assert_undone_or_refused(&mut stage.shell_on(&url, &[]).await, "delete from item where id = 1")
         .await;
+}
+
+async fn a_view_counts_though_its_text_is_hidden(engine: Engine) {
+    let views = [
+        "create function drain() returns integer deterministic begin update item set qty = 0; return 1; end",
+        "create function stock() returns integer deterministic return (select sum(qty) from item)",
+        "create view writing as select drain() as n",
+        "create view reading as select stock() as n",
+    ];
+    let mut stage = Stage::with_items(engine, &views).await;
+    let url = role(&mut stage, &["select on writing", "select on reading"]).await;
+    let mut shell = stage.shell_on(&url, &[]).await;
+    stage.assert_refused(&mut shell, "select n from writing", &["writing", "writes"]).await;
+    shell.op("local_begin").await;
+    assert_eq!(shell.sql("select n from reading").await.rows, [[json!(60)]]);
+}
+
+async fn a_cascade_into_a_hidden_database_is_refused(engine: Engine) {
+    let children = [
+        "create table part (id integer primary key, item integer, foreign key (item) references item (id) on delete cascade)",
+        "create table note (id integer primary key, part integer, foreign key (part) references part (id) on delete set null)",
+        "insert into part values (1, 1)",
+    ];
+    let mut stage = Stage::with_items(engine, &children).await;
+    let url = role(&mut stage, &["all on *"]).await;
+    let delete = "delete from item where id = 1";
+    stage.assert_undone(&mut stage.shell_on(&url, &[]).await, delete).await;
+
+    let own = stage.db.rows("select database()").await;
+    let child = format!(
+        "create table fitting (id integer primary key, part integer,
+           foreign key (part) references {own}.part (id) on delete cascade)"
+    );
+    let hidden = TestDb::new(engine, &[&child, "insert into fitting values (1, 1)"]).await;
+    let mut shell = stage.shell_on(&url, &[]).await;
+    stage.assert_refused(&mut shell, delete, &["another database"]).await;
+    stage.assert_undone(&mut shell, "update item set qty = 0").await;
+    assert_eq!(hidden.number("select count(*) from fitting").await, 1);
+    hidden.run("drop table fitting").await;
 }
 
 async fn a_role_that_cannot_create_tables_is_given_the_ddl(engine: Engine) {
