@@ -87,6 +87,9 @@ async fn each_kind_of_statement_costs_no_more_than_it_did<DB: Db>(engine: Engine
     let pool = rescind
         .wrap_with(plain.connect(&url).await.unwrap(), WrapOptions::new().counter("stock.qty"))
         .allow_lone_writes();
+    // A handler must cost the transactions that don't run it nothing.
+    let unused = crate::steps::Provider::default().on(&pool, "pay");
+    unused.ready().await.unwrap();
 
     let (read, update, insert) =
         ("select * from account where id = 1", &*add(1, 1), "insert into account values (4, 0)");

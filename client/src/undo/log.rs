@@ -52,6 +52,19 @@ pub(crate) struct Stamp<'a> {
     pub cluster: u64,
 }
 
+impl Stamp<'_> {
+    /// One part of a record, in the order of [`COLUMNS`].
+    pub(super) fn row(&self, part: i64, format: i64, bytes: Value) -> [Value; 9] {
+        let Self { xid, branch, cluster } = *self;
+        let now_us = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as i64);
+        let [id, part, cluster, format, at] =
+            [branch.id, part, cluster as i64, format, now_us].map(Value::Int);
+        let [xid, role, server] =
+            [&xid.to_string(), &branch.role, &branch.server].map(|text| text.as_str().into());
+        [xid, id, part, cluster, format, at, role, server, bytes]
+    }
+}
+
 pub(super) struct Stored {
     format: i64,
     parts: u64,
@@ -134,19 +147,14 @@ INSERT INTO {database} (only_row, format, id) VALUES (1, {FORMAT}, {id}) {skip};
     }
 
     pub async fn write(&self, wire: &mut dyn Wire, records: Vec<(Stamp<'_>, &[Vec<Inverse>])>) -> Result<()> {
-        let now_us = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as i64);
         let (mut rows, mut size) = (Vec::new(), 0);
-        for (Stamp { xid, branch, cluster }, statements) in records {
+        for (stamp, statements) in records {
             for (part, bytes) in (0..).zip(record::encode(statements).chunks(PART_BYTES)) {
                 if size + bytes.len() > PART_BYTES {
                     wire.run(self.insert(rows.drain(..))).await?;
                     size = 0;
                 }
-                let [id, part, cluster, format, at] =
-                    [branch.id, part, cluster as i64, FORMAT, now_us].map(Value::Int);
-                let [xid, role, server] =
-                    [&xid.to_string(), &branch.role, &branch.server].map(|text| text.as_str().into());
-                rows.push([xid, id, part, cluster, format, at, role, server, Value::Bytes(bytes.into())]);
+                rows.push(stamp.row(part, FORMAT, Value::Bytes(bytes.into())));
                 size += bytes.len();
             }
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use rescind_proto::{Attach, BranchRef, STEP_ROLE, Stray, Xid};
 use serde::{Deserialize, Serialize};
 
-use super::{Server, Standing, Store, log::RecordKey};
+use super::{Server, Stamp, Standing, Store, log::RecordKey};
 use crate::{
     Error, ErrorKind, StepId,
     branch::Branch,
@@ -112,25 +112,21 @@ impl Store {
         let xid = branch.xid().expect("a step runs in a global transaction");
         let reference =
             BranchRef { id: rand::random(), role: STEP_ROLE.into(), server: standing.server.id.clone() };
-        let key = (xid, reference.id);
-        let [id, part, cluster, format, at] =
-            [reference.id, 0, cluster as i64, STEP_FORMAT, now().as_micros() as i64].map(Value::Int);
-        let [xid, handler, server] = [&xid.to_string(), handler, &reference.server].map(Value::from);
-        let insert =
-            self.log.insert([[xid, id, part, cluster, format, at, handler, server, record.encode()]]);
+        let named = BranchRef { role: handler.into(), ..reference.clone() };
+        let row = Stamp { xid, branch: &named, cluster }.row(0, STEP_FORMAT, record.encode());
 
         let _turn = self.turn_to_write().await;
         let wire = &mut *self.spare.line();
         wire.pin(true);
         wire.script(self.catalog.dialect.syntax().begin_phase_two).await?;
-        wire.run(insert).await?;
+        wire.run(self.log.insert([row])).await?;
         let registered = branch.register(Vec::new(), Some(reference)).await;
         let ended = wire.script(if registered.is_ok() { "COMMIT" } else { "ROLLBACK" }).await;
         wire.pin(ended.is_err());
         registered?;
         ended?;
         branch.local_outcome_known();
-        Ok(key)
+        Ok((xid, named.id))
     }
 
     /// Says whether the record was still as given. The try and phase two race by this, and one of them wins.
