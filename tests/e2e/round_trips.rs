@@ -105,16 +105,16 @@ async fn each_kind_of_statement_costs_no_more_than_it_did<DB: Db>(engine: Engine
     for (setting, statements, postgres, mysql, most_entries) in [
         (Setting::Alone, &[read][..], 1, 1, 0),
         (Setting::Global, &[read], 1, 1, 1),
-        (Setting::Alone, &[update], 3, 6, 0),
-        (Setting::Global, &[update], 4, 7, 2),
-        (Setting::Global, &["update account set balance = balance + 1"], 4, 8, 2),
-        (Setting::Global, &["update stock set qty = qty - 1 where id = 1 and qty > 0"], 4, 7, 2),
-        (Setting::Global, &[insert], 4, 7, 2),
-        (Setting::Global, &["delete from account where id = 3"], 4, 6, 2),
-        (Setting::Global, &[upsert], 4, 12, 2),
-        (Setting::Global, &[locking_read], 5, 5, 2),
-        (Setting::Global, &[update, insert], 8, 14, 3),
-        (Setting::Held, &[locking_read, update, insert], 10, 14, 2),
+        (Setting::Alone, &[update], 3, 4, 0),
+        (Setting::Global, &[update], 4, 5, 2),
+        (Setting::Global, &["update account set balance = balance + 1"], 4, 7, 2),
+        (Setting::Global, &["update stock set qty = qty - 1 where id = 1 and qty > 0"], 4, 5, 2),
+        (Setting::Global, &[insert], 4, 5, 2),
+        (Setting::Global, &["delete from account where id = 3"], 4, 5, 2),
+        (Setting::Global, &[upsert], 4, 5, 2),
+        (Setting::Global, &[locking_read], 5, 4, 2),
+        (Setting::Global, &[update, insert], 8, 10, 3),
+        (Setting::Held, &[locking_read, update, insert], 10, 11, 2),
     ] {
         let work = async || {
             let mut local = if setting == Setting::Held { Some(pool.begin().await?) } else { None };

@@ -1,29 +1,29 @@
 //! A locking read: the same SELECT with keys for a select list tells which rows it locks.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
 use rescind_proto::{LockMode, LockSet};
 
 use super::{
-    Hints, Miss, Prediction, entry_hash,
+    Hints, Miss, Named, entry_hash,
+    key_query::{Edit, Locked, amended, key_query, skipping},
     locks::{Locks, row_lock},
 };
 use crate::{
     dialect::{Form, Query, Result, Value, has_code, refusal},
     schema::{Site, Table},
-    sql::{Flavor, FromItem, LockingSelect, Origin, Plan, Span, Splice, span},
+    sql::{Flavor, FromItem, LockingSelect, Plan, Source, Span, mentions, span},
 };
 
-pub(crate) struct LockingRead<'a> {
-    plan: &'a Plan,
-    selects: Vec<(&'a LockingSelect, Vec<Locked<'a>>)>,
-}
+/// How deeply views may stand on other views.
+const MAX_VIEWS: usize = 16;
 
-struct Locked<'a> {
-    item: &'a FromItem,
-    table: Arc<Table>,
-    /// Its key's entry, under its alias.
-    entry_sql: String,
+pub(crate) struct LockingRead<'a> {
+    written: &'a Plan,
+    /// The same, with its locked views' definitions in place of their names.
+    expanded: Option<Plan>,
+    /// For each of the plan's locking SELECTs.
+    tables: Vec<Vec<Locked>>,
 }
 
 /// The rows that a locking read has locked in the database.
@@ -48,72 +48,96 @@ impl Claim {
 }
 
 impl<'a> LockingRead<'a> {
-    pub async fn new(site: &mut Site<'_>, plan: &'a Plan, selects: &'a [LockingSelect]) -> Result<Self> {
-        let mut read = Self { plan, selects: Vec::new() };
-        for select in selects {
-            let mut tables = Vec::new();
-            for item in &select.tables {
-                let name = match &item.origin {
-                    Origin::Table(name) => name,
-                    // MySQL locks them only if it merges the subquery, so it is fine to join one.
-                    Origin::Subquery
-                        if plan.source.flavor == Flavor::Postgres
-                            || (select.table_count == 1 && selects.len() == 1) =>
-                    {
-                        return Err(refusal(
-                            "it locks the rows of a subquery; put the locking clause inside that",
-                        ));
-                    }
-                    _ => continue,
-                };
-                let table = site.table(name, false).await?;
-                if let Some(opaque) = &table.opaque {
-                    return Err(opaque.refusal(Some(&table)));
-                }
-                let alias = table.flavor.quote(&item.alias);
-                // No write through Rescind can leave a row undecided in a table with no key.
-                let entry_sql = table.key.map(|key| table.entries[key].sql_for(&alias));
-                tables.extend(entry_sql.map(|entry_sql| Locked { item, table, entry_sql }));
+    pub async fn new(site: &mut Site<'_>, plan: &'a Plan) -> Result<Self> {
+        let mut read = Self { written: plan, expanded: None, tables: Vec::new() };
+        for _ in 0..MAX_VIEWS {
+            match read.resolve(site).await? {
+                Ok(tables) => return Ok(Self { tables, ..read }),
+                Err(text) => read.expanded = Some(Plan::new(plan.source.flavor, &text, usize::MAX - 1)),
             }
-            read.selects.extend((!tables.is_empty()).then_some((select, tables)));
         }
-        Ok(read)
+        Err(refusal("it locks too many views; lock their tables themselves"))
+    }
+
+    fn plan(&self) -> &Plan {
+        self.expanded.as_ref().unwrap_or(self.written)
+    }
+
+    /// The locked tables, or else the statement with one more view written out.
+    async fn resolve(&self, site: &mut Site<'_>) -> Result<std::result::Result<Vec<Vec<Locked>>, String>> {
+        let (plan, through_view, mut all) = (self.plan(), self.expanded.is_some(), Vec::new());
+        let untraceable =
+            || refusal("it locks a subquery or a view whose rows are not its tables'; lock those");
+        plan.locking_selects().first().ok_or_else(untraceable)?;
+        for select in plan.locking_selects() {
+            let mut tables = Vec::new();
+            for (place, own) in
+                select.tables.iter().enumerate().filter(|(_, own)| through_view || !own.optional)
+            {
+                let table = site.table(own.name().ok_or_else(untraceable)?, false).await?;
+                // A view's owner may see rows that its reader can't.
+                if let Some(finding) =
+                    table.opaque.as_ref().or(table.irreversible.as_ref().filter(|_| through_view))
+                {
+                    let text = without_view(site, plan, &own.item, &table).await?;
+                    return text.map(Err).ok_or_else(|| finding.refusal(Some(&table)));
+                }
+                // No write through Rescind can leave a row undecided in a table with no key.
+                let entry_sql =
+                    table.key.map(|key| table.entries[key].sql_for(&table.flavor.quote(&own.item.alias)));
+                tables.extend(entry_sql.map(|entry_sql| Locked { place, table, entry_sql }));
+            }
+            all.push(tables);
+        }
+        Ok(Ok(all))
+    }
+
+    fn selects(&self) -> impl Iterator<Item = (&LockingSelect, &[Locked])> {
+        let all = self.plan().locking_selects().iter().zip(&self.tables);
+        all.filter(|(_, tables)| !tables.is_empty()).map(|(select, tables)| (select, &tables[..]))
     }
 
     pub fn any(&self, test: fn(&LockingSelect) -> bool) -> bool {
-        self.selects.iter().any(|(select, _)| test(select))
+        self.selects().any(|(select, _)| test(select))
     }
 
     /// Whether no other rows than those claimed could come to match.
     pub fn is_settled(&self, claim: &Claim) -> bool {
-        let [(select, tables)] = &self.selects[..] else { return self.selects.is_empty() };
-        let named = Prediction::of_pins(&select.pins, &tables[0].item.alias, &tables[0].table);
-        select.table_count == 1 && named.is_some_and(|named| named.count() == Some(claim.rows.len()))
+        let mut selects = self.selects();
+        let Some((locking, tables)) = selects.next() else { return true };
+        let own = &locking.tables[tables[0].place];
+        let alone = selects.next().is_none() && locking.select.items.len() == 1 && own.exits.is_empty();
+        alone
+            && Named::of(&own.pins, &own.item, &tables[0].table)
+                .is_some_and(|it| it.at_most(claim.rows.len()))
     }
 
-    pub fn misses(&self, claim: &Claim) -> Vec<Miss<'a>> {
-        let miss = |select: &LockingSelect, Locked { item, table, entry_sql }: &Locked<'_>| {
-            let matched =
-                claim.rows.iter().filter(|row| row.1 == *entry_sql).filter_map(|row| entry_hash(&row.2));
-            Miss::of_read(&self.plan.source, &select.pins, item, table, matched.collect())
-        };
-        let selects = self.selects.iter().filter(|(select, _)| !select.skip_locked);
-        selects
-            .flat_map(|(select, tables)| tables.iter().filter_map(move |locked| miss(select, locked)))
-            .collect()
+    pub fn misses(&self, claim: &Claim) -> Vec<Miss<'_>> {
+        let mut misses = Vec::new();
+        for (select, tables) in self.selects().filter(|(select, _)| !select.skip_locked) {
+            for Locked { place, table, entry_sql } in tables {
+                let (source, own) = (&self.plan().source, &select.tables[*place]);
+                let matched = claim.rows.iter().filter(|row| row.1 == *entry_sql);
+                let matched = matched.filter_map(|row| entry_hash(&row.2)).collect();
+                misses.extend(Miss::of_read(source, &own.pins, &own.item, table, matched));
+            }
+        }
+        misses
     }
 
     pub async fn claim(&self, site: &mut Site<'_>, hints: &Hints) -> Result<Claim> {
         let (mut locks, mut rows) = (Locks::new(site.dialect()), Vec::new());
-        for (select, tables) in &self.selects {
-            let sql = self
-                .key_query(select, tables, hints)
-                .ok_or_else(|| refusal("its locked rows can't be told; simplify it"))?;
+        for (select, tables) in self.selects() {
+            let sql = key_query(&self.plan().source, select, tables, self.skips(hints)).ok_or_else(|| {
+                refusal("its placeholders can't be passed to a query for its locked rows; lock those by themselves")
+            })?;
             let query = Query { limits: site.limits, ..Query::new(Form::Borrowed, sql) };
             let mode = if select.shared { LockMode::Shared } else { LockMode::Exclusive };
             let found = site.wire.rows(query.recurring(hints.skipped.is_empty())).await.map_err(|error| {
-                match select.nested && has_code(&error, &["42P01", "42703", "42S22"]) {
-                    true => refusal(format!("its locking subquery can't run by itself ({error}); lock those rows in a statement of their own")),
+                // MariaDB has no LATERAL.
+                let unsupported = select.around.is_some() && has_code(&error, &["42000"]);
+                match unsupported || (select.nested && has_code(&error, &["42P01", "42703", "42S22"])) {
+                    true => refusal(format!("its locking subquery can't run by itself ({error}); qualify the outer query's columns, or lock those rows in a statement of their own")),
                     false => error,
                 }
             });
@@ -132,65 +156,54 @@ impl<'a> LockingRead<'a> {
         Ok(Claim { locks: locks.sets, rows })
     }
 
-    /// The caller's statement without the rows that are to be passed over, if there are any.
-    pub fn without_skipped(&self, hints: &Hints) -> Option<String> {
-        let source = &self.plan.source;
-        let mut sql = Splice::new(source);
-        let mut selects: Vec<_> = self.selects.iter().filter(|_| !hints.skipped.is_empty()).collect();
-        selects.sort_by_key(|(select, _)| select.filter.start);
-        let mut written = 0;
-        for (select, tables) in selects {
-            if select.from.end >= written {
-                sql.piece(span(written, select.from.end));
-                filter(&mut sql, select, tables, hints);
-                written = select.filter.end;
-            }
-        }
-        sql.piece(span(written, self.plan.statement.end));
-        sql.finish().filter(|_| written > 0)
+    fn skips(&self, hints: &Hints) -> Vec<Edit> {
+        let tables = self.selects().flat_map(|(select, tables)| tables.iter().map(move |one| (select, one)));
+        tables.flat_map(|(select, locked)| skipping(select, locked, hints)).collect()
     }
 
-    fn key_query(&self, select: &LockingSelect, tables: &[Locked<'_>], hints: &Hints) -> Option<String> {
-        let source = &self.plan.source;
-        let mut sql = Splice::new(source);
-        sql.piece(select.with).text("SELECT");
-        // ORDER BY may name the select list's columns. Otherwise it is left out, with its side effects.
-        if !select.groups && source.has(select.tail, &["order"]) {
-            sql.piece(select.list);
-        } else {
-            sql.spend_until(select.list.end);
-        }
-        for Locked { item, table, entry_sql } in tables {
-            let first = &table.columns[table.key_columns()[0]];
-            let column = format!("{}.{}", table.flavor.quote(&item.alias), first.sql);
-            sql.text(", ")
-                .text(&first.read.replace('\0', &column))
-                .text(" AS rescind_key, ")
-                .text(entry_sql)
-                .text(" AS rescind_entry");
-        }
-        sql.text(" FROM").piece(select.from);
-        filter(&mut sql, select, tables, hints);
-        let tail = if select.groups { Span::default() } else { select.tail };
-        sql.spend_before(tail).piece(tail).piece(select.clause);
-        sql.finish()
+    /// The caller's statement without the rows that are to be passed over, if there are any.
+    pub fn without_skipped(&self, hints: &Hints) -> Option<String> {
+        Some(self.skips(hints))
+            .filter(|edits| !edits.is_empty())
+            .and_then(|edits| amended(self.plan(), edits))
     }
 }
 
-fn filter(sql: &mut Splice<'_>, select: &LockingSelect, tables: &[Locked<'_>], hints: &Hints) {
-    match select.filter.is_empty() {
-        true => sql.text(" WHERE TRUE"),
-        false => sql.text(" WHERE (").piece(select.filter).text(")"),
-    };
-    for Locked { table, entry_sql, .. } in tables {
-        let literal = |entry: &Value| match (table.flavor, entry.bytes().try_into()) {
-            (Flavor::Postgres, Ok(bytes)) => format!("'{}'", i64::from_be_bytes(bytes)),
-            _ => format!("x'{}'", hex::encode(entry.bytes())),
-        };
-        let skipped: Vec<_> =
-            hints.skipped.iter().filter(|(of, _)| of == entry_sql).map(|(_, entry)| literal(entry)).collect();
-        if !skipped.is_empty() {
-            sql.text(&format!(" AND ({entry_sql} IN ({})) IS NOT TRUE", skipped.join(", ")));
-        }
+/// The statement with a subquery in place of this item, if the item is a view whose definition can be read.
+async fn without_view(
+    site: &mut Site<'_>,
+    plan: &Plan,
+    item: &FromItem,
+    view: &Table,
+) -> Result<Option<String>> {
+    let (source, flavor) = (&plan.source, view.flavor);
+    // Naming the view holds off a migration of it.
+    let sql =
+        format!("{} AND NOT EXISTS (SELECT 1 FROM {} WHERE 1 = 0)", site.dialect().syntax().view, view.sql);
+    let names = [view.name.schema.as_deref().unwrap_or_default().into(), view.name.table.as_str().into()];
+    let found = site.wire.rows(Query::own(sql, names)).await?.concat().pop().unwrap_or_default().text();
+    let definition = found.trim_end_matches(';');
+    let Ok(read) = Source::read(flavor, definition) else { return Ok(None) };
+    // A WITH entry of the statement would hide the view's table of that name.
+    let entries = plan.statement.all().filter(|at| source.is(at + 1, "as") && source.starts_query(at + 2));
+    let entries: Vec<_> = entries.filter_map(|at| source.name(at)).collect();
+    if definition.is_empty()
+        || (flavor == Flavor::Postgres && mentions(&read, read.whole()).any(|name| entries.contains(&name)))
+    {
+        return Ok(None);
     }
+    let after = source.path(item.span.start).1;
+    let alias = if after == item.span.end { flavor.quote(&item.alias) } else { String::new() };
+    let [head, tail] = [span(plan.statement.start, item.span.start), span(after, plan.statement.end)];
+    let [head, tail] = [head, tail].map(|piece| without_schemas(source, piece));
+    Ok(Some(format!("{head} ({}) {alias} {tail}", without_schemas(&read, read.whole()))))
+}
+
+/// A column of a subquery can't be qualified by a schema, as that of a view can.
+fn without_schemas(source: &Source, piece: Span) -> String {
+    let (mut text, mut written) = (String::new(), piece.start);
+    for at in piece.all().filter(|at| source.is(at + 1, ".") && source.is(at + 3, ".")) {
+        text = text + source.text(span(std::mem::replace(&mut written, at + 2), at)) + " ";
+    }
+    text + source.text(span(written, piece.end))
 }

@@ -58,8 +58,9 @@ impl Locks {
     /// Locks an entry that the row frees or claims. A foreign key shares its parent's.
     pub fn entry(&mut self, table: &Table, row: &Row, index: usize) {
         let (entry, dialect) = (&table.entries[index], self.dialect);
-        let mode = if entry.is_unique() { LockMode::Exclusive } else { LockMode::Shared };
-        if let (Some(hash), EntryKind::Unique { .. } | EntryKind::Parent) = (row.entries[index], &entry.kind)
+        let mode = if entry.kind == EntryKind::Parent { LockMode::Shared } else { LockMode::Exclusive };
+        if let (Some(hash), EntryKind::Unique { .. } | EntryKind::Parent | EntryKind::Referenced) =
+            (row.entries[index], &entry.kind)
         {
             let label = || format!("value {}", label(dialect, table, row, &entry.columns));
             self.add(&entry.table, mode, key_in(entry.space, hash), label);

@@ -1,14 +1,17 @@
 //! From a running statement to the rows that it changed, the locks that those need, and their inverse.
 
 mod inverse;
+mod key_query;
 mod lock_read;
 mod locks;
 mod lookup;
 mod miss;
+mod named;
 mod order;
 mod orphans;
 mod predict;
 mod reach;
+mod search;
 mod shared_key;
 mod undecided;
 mod watch;
@@ -19,6 +22,7 @@ pub(crate) use inverse::{Outcome, outcome};
 pub(crate) use lock_read::LockingRead;
 pub(crate) use lookup::{Lookup, chunks};
 pub(crate) use miss::Miss;
+pub(crate) use named::Named;
 pub(crate) use predict::{Cell, Prediction};
 pub(crate) use reach::{Effect, Target, targets};
 pub(crate) use watch::Watch;
@@ -115,6 +119,17 @@ pub(crate) struct Statement<'a> {
     pub hints: &'a mut Hints,
 }
 
+/// Whether a statement shares its local transaction with other callers'.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Company {
+    #[default]
+    Alone,
+    /// It may wait briefly for a row.
+    FirstOfGroup,
+    /// It must not wait for a row: with the others' rows held, that could make a deadlock of nobody's doing.
+    LaterInGroup,
+}
+
 /// What a run of a statement learnt for the next.
 #[derive(Default)]
 pub(crate) struct Hints {
@@ -126,6 +141,7 @@ pub(crate) struct Hints {
     pub skipped: Vec<(String, Value)>,
     /// The keys that it might miss are reserved, so its answer stands.
     pub probed: bool,
+    pub company: Company,
     /// A cached definition may be out of date.
     pub recheck: bool,
 }

@@ -1,10 +1,10 @@
-//! Asks the database what rows a statement names, without running it: the rows of an INSERT, or the keys in a filter.
+//! Asks the database what rows a write would leave, without running it.
 
-use super::Row;
+use super::{Effect, Row};
 use crate::{
     dialect::{Form, Query, Result},
     schema::{Column, Site, Table},
-    sql::{Assignment, Depends, Flavor, Pin, Rows, Source, Span, Splice, With, Write},
+    sql::{Assignment, Depends, Flavor, FromItem, Rows, Source, Span, Splice, Verb, With, Write},
 };
 
 #[derive(Clone, Debug)]
@@ -22,11 +22,10 @@ enum Basis {
         query: Span,
         width: usize,
     },
-    /// Each combination of these terms' values.
-    Pinned(Vec<Pin>),
     /// The one row of cells, for each row that passes the filter.
     Matched {
-        table: Span,
+        tables: Span,
+        joined: Span,
         filter: Span,
     },
 }
@@ -34,6 +33,8 @@ enum Basis {
 /// Rows of which only some columns are known.
 pub(crate) struct Prediction {
     pub columns: Vec<usize>,
+    /// The generated columns that follow from those.
+    derived: Vec<usize>,
     /// A cell for each of those columns, in the order in which the statement has them.
     pub rows: Vec<Vec<Cell>>,
     basis: Basis,
@@ -75,7 +76,15 @@ impl Prediction {
         let places = places.filter(|(_, column)| wanted(*column) && !table.columns[*column].generated);
         let mut prediction = Self::from(Basis::Listed);
         let tuples: Vec<&[Span]> = match &write.rows {
-            Rows::Values(tuples) => tuples.iter().map(|tuple| &tuple.cells[..]).collect(),
+            Rows::Values(tuples) => {
+                if let Some(on) = source.top(write.joined).filter(|at| source.is(*at, "on")).last() {
+                    // A MERGE may insert one for each row of its source.
+                    let tables = Span { end: on, ..write.joined };
+                    prediction.basis =
+                        Basis::Matched { tables, joined: Span::default(), filter: Span::default() };
+                }
+                tuples.iter().map(|tuple| &tuple.cells[..]).collect()
+            }
             Rows::Query(query) => {
                 prediction.basis = Basis::Query { query: *query, width: listed.len() };
                 prediction.depends = Depends::OnTables;
@@ -92,7 +101,13 @@ impl Prediction {
                     (Cell::Sql(format!("rescind_source.c{place}")), depends)
                 }
                 (Some(cell), _) if !source.is(cell.start, "default") => {
-                    (Cell::Written(*cell), source.depends(*cell))
+                    let depends = match (source.depends(*cell), &prediction.basis) {
+                        (Depends::OnTheRow, Basis::Matched { .. }) if !source.is_random(*cell) => {
+                            Depends::OnTables
+                        }
+                        (depends, _) => depends,
+                    };
+                    (Cell::Written(*cell), depends)
                 }
                 _ => default(column),
             };
@@ -104,69 +119,45 @@ impl Prediction {
                 prediction.rows.iter_mut().zip(cells).for_each(|(row, cell)| row.push(cell));
             }
         }
+        prediction.derived = table.derivable(&prediction.columns);
         prediction
     }
 
-    /// The rows that a filter names by the whole of a unique key.
-    pub fn of_pins(pins: &[Pin], alias: &str, table: &Table) -> Option<Self> {
-        let own = |pin: &Pin| {
-            let qualified =
-                pin.columns.iter().flat_map(|one| &one.table).all(|name| table.flavor.same_name(name, alias));
-            pin.columns
-                .iter()
-                .map(|one| table.column(&one.column).filter(|_| qualified))
-                .collect::<Option<Vec<_>>>()
-        };
-        let pins: Vec<_> = pins.iter().filter_map(|pin| Some((own(pin)?, pin))).collect();
-        let uniques = table.entries.iter().filter(|entry| entry.is_unique() && entry.plain);
-        table.key.map(|key| &table.entries[key]).into_iter().chain(uniques).find_map(|entry| {
-            let (mut named, mut terms) = (Vec::new(), Vec::new());
-            for (columns, pin) in &pins {
-                if columns.iter().all(|column| entry.columns.contains(column) && !named.contains(column)) {
-                    named.extend(columns);
-                    terms.push((*pin).clone());
-                }
-            }
-            (named.len() == entry.columns.len())
-                .then(|| Self { columns: named, ..Self::from(Basis::Pinned(terms)) })
-        })
-    }
-
     /// The rows that an UPDATE or a DELETE picks, with their indexed columns as an UPDATE would leave them.
-    pub fn of_matches(source: &Source, write: &Write, table: &Table) -> Option<Self> {
-        let indexed = |column: &usize| table.entries.iter().any(|entry| entry.columns.contains(column));
-        let given = |one: &&Assignment| one.simple && !source.is(one.value.start, "default");
-        let assigned = write.assignments.iter().filter(given);
-        let assigned = assigned
-            .filter_map(|one| Some((table.column(&one.columns[0].column)?, Cell::Written(one.value))));
-        let (mut columns, mut row): (Vec<_>, Vec<_>) = assigned.filter(|(column, _)| indexed(column)).unzip();
-        for column in (0..table.columns.len())
-            .filter(|column| indexed(column) && !columns.contains(column))
-            .collect::<Vec<_>>()
-        {
-            columns.push(column);
-            row.push(Cell::Sql(table.columns[column].sql.clone()));
-        }
-        let basis = Basis::Matched { table: write.table_list, filter: write.filter };
-        (write.tables.len() == 1 && !source.is_random(write.body)).then(|| Self {
+    pub fn of_matches(source: &Source, write: &Write, item: &FromItem, table: &Table) -> Option<Self> {
+        let mut indexed = table.indexed();
+        indexed.retain(|column| table.inputs(*column).is_none());
+        let (mut columns, mut row) = assigned(source, write, item, table, Depends::OnTheRow);
+        indexed.retain(|column| !columns.contains(column));
+        let alias = table.flavor.quote(&item.alias);
+        row.extend(indexed.iter().map(|at| Cell::Sql(format!("{alias}.{}", table.columns[*at].sql))));
+        columns.extend(indexed);
+        let basis = Basis::Matched { tables: write.table_list, joined: write.joined, filter: write.filter };
+        (write.verb != Verb::Merge && !source.is_random(write.body)).then(|| Self {
+            derived: table.derivable(&columns),
             columns,
             rows: vec![row],
             ..Self::from(basis)
         })
     }
 
-    fn from(basis: Basis) -> Self {
-        Self { columns: Vec::new(), rows: Vec::new(), basis, depends: Depends::Nothing }
+    /// A row of the constants that an upsert's UPDATE gives to indexed columns.
+    pub fn of_constants(source: &Source, write: &Write, item: &FromItem, table: &Table) -> Option<Self> {
+        let (columns, row) = assigned(source, write, item, table, Depends::Nothing);
+        (!columns.is_empty()).then(|| Self {
+            derived: table.derivable(&columns),
+            columns,
+            rows: vec![row],
+            ..Self::from(Basis::Listed)
+        })
     }
 
-    /// How many rows a filter names, unless that is up to an array.
-    pub fn count(&self) -> Option<usize> {
-        let Basis::Pinned(terms) = &self.basis else { return None };
-        terms.iter().try_fold(1_usize, |count, pin| count.checked_mul(pin.rows.len()).filter(|_| !pin.array))
+    fn from(basis: Basis) -> Self {
+        Self { columns: Vec::new(), derived: Vec::new(), rows: Vec::new(), basis, depends: Depends::Nothing }
     }
 
     pub fn knows(&self, columns: &[usize]) -> bool {
-        columns.iter().all(|column| self.columns.contains(column))
+        columns.iter().all(|column| self.columns.contains(column) || self.derived.contains(column))
     }
 
     /// The rows, in order, with NULL in the other columns and without the entries that read those.
@@ -189,22 +180,18 @@ impl Prediction {
         let names: Vec<_> = (0..width).map(|place| format!("c{place}")).collect();
         sql.text("rescind_source (").text(&names.join(", ")).text(") AS (");
         self.write_basis(&mut sql, table, suffix);
-        sql.text(") SELECT ").text(&site.dialect().image(table, "t")).text(" FROM (SELECT ");
-        for (index, column) in table.columns.iter().enumerate() {
-            let value = match (self.columns.iter().position(|known| *known == index), &self.basis) {
-                (Some(place), Basis::Query { .. }) => match &self.rows[0][place] {
-                    Cell::Sql(text) => format!("({text})"),
-                    Cell::Written(_) => unreachable!("a query has no cells of its own"),
-                },
-                (Some(place), _) => format!("c{place}"),
-                (None, _) => "NULL".into(),
-            };
-            sql.text(if index == 0 { "" } else { ", " })
-                .text(&column.cast.replace('\0', &value))
-                .text(" AS ")
-                .text(&column.sql);
-        }
-        sql.text(" FROM rescind_source) AS t WHERE").spend_rest();
+        let value = |column: usize| {
+            let place = self.columns.iter().position(|known| *known == column)?;
+            Some(match (&self.basis, self.rows.first().map(|row| &row[place])) {
+                (Basis::Query { .. }, Some(Cell::Sql(text))) => format!("({text})"),
+                _ => format!("c{place}"),
+            })
+        };
+        sql.text(") SELECT ").text(&site.dialect().image(table, "t"));
+        sql.text(&from_source(table, &value, &self.derived, &[]))
+            .text(" WHERE")
+            .spend_rest()
+            .naming_all(with);
         let Some(sql) = sql.finish() else { return Ok(None) };
         let mut rows = site.images(table, Query::new(Form::Borrowed, sql)).await?;
         for (index, _) in table.entries.iter().enumerate().filter(|(_, entry)| !self.knows(&entry.columns)) {
@@ -214,56 +201,92 @@ impl Prediction {
     }
 
     fn write_basis(&self, sql: &mut Splice<'_>, table: &Table, suffix: &str) {
+        let casts: Vec<_> = self.columns.iter().map(|column| table.columns[*column].cast.as_str()).collect();
         match &self.basis {
-            Basis::Listed => write_rows(sql, table, &self.columns, &self.rows),
+            Basis::Listed => write_rows(sql, table.flavor, &casts, &self.rows, false),
             Basis::Query { query, .. } => _ = sql.piece(*query).text(suffix),
-            Basis::Matched { table: from, filter } => {
-                write_cells(sql.text("SELECT "), table, &self.columns, &self.rows[0], false);
-                sql.text(" FROM").piece(*from).text("WHERE").spend_until(filter.start);
+            Basis::Matched { tables, joined, filter } => {
+                write_cells(sql.text("SELECT "), table.flavor, &casts, &self.rows[0], false);
+                sql.text(" FROM")
+                    .piece(*tables)
+                    .text(if joined.is_empty() { "" } else { "," })
+                    .piece(*joined);
+                sql.text("WHERE").spend_until(filter.start);
                 if !filter.is_empty() {
                     sql.text("AND (").piece(*filter).text(")");
-                }
-            }
-            // A join of the terms, since MySQL can't repeat a placeholder.
-            Basis::Pinned(terms) => {
-                let mut columns = &self.columns[..];
-                for (index, pin) in terms.iter().enumerate() {
-                    let own = columns.split_off(..pin.columns.len()).unwrap_or_default();
-                    let rows: Vec<Vec<_>> =
-                        pin.rows.iter().map(|row| row.iter().copied().map(Cell::Written).collect()).collect();
-                    sql.text(if index == 0 { "SELECT * FROM (" } else { ", (" });
-                    match pin.array {
-                        true => _ = sql.text("SELECT unnest(").piece(pin.rows[0][0]).text(")"),
-                        false => write_rows(sql, table, own, &rows),
-                    }
-                    sql.text(&format!(") AS term{index}"));
                 }
             }
         }
     }
 }
 
-fn write_rows(sql: &mut Splice<'_>, table: &Table, columns: &[usize], rows: &[Vec<Cell>]) {
-    let selects = table.flavor == Flavor::MySql;
+/// The indexed columns that the write sets to values which depend on no more than `most`, and those values.
+fn assigned(
+    source: &Source,
+    write: &Write,
+    item: &FromItem,
+    table: &Table,
+    most: Depends,
+) -> (Vec<usize>, Vec<Cell>) {
+    let indexed = table.indexed();
+    let given = |one: &&Assignment| one.simple && !one.default && source.depends(one.value) <= most;
+    let cell = |one: &Assignment| {
+        Some((Effect::assigned(one, write, item, table).next()?, Cell::Written(one.value)))
+    };
+    write.assignments.iter().filter(given).filter_map(cell).filter(|(at, _)| indexed.contains(at)).unzip()
+}
+
+/// A FROM clause that makes rows of the table, named `t`, from those of `rescind_source`.
+/// `extra` has more columns for them, each as a value and a name.
+pub(super) fn from_source(
+    table: &Table,
+    value: &dyn Fn(usize) -> Option<String>,
+    derived: &[usize],
+    extra: &[(String, String)],
+) -> String {
+    let layer = |list: Vec<String>, from: &str| format!(" FROM (SELECT {}{from}) AS t", list.join(", "));
+    let cast =
+        |column: &Column, value: &str| format!("{} AS {}", column.cast.replace('\0', value), column.sql);
+    let columns = || table.columns.iter().enumerate();
+    let given = columns().map(|(at, column)| cast(column, value(at).as_deref().unwrap_or("NULL")));
+    let given = given.chain(extra.iter().map(|(value, name)| format!("{value} AS {name}")));
+    derived.iter().fold(layer(given.collect(), " FROM rescind_source"), |from, generated| {
+        let list = columns().map(|(at, column)| match column.default.as_ref().filter(|_| at == *generated) {
+            Some(expression) => cast(column, &format!("({expression})")),
+            None => column.sql.clone(),
+        });
+        layer(list.chain(extra.iter().map(|(_, name)| name.clone())).collect(), &from)
+    })
+}
+
+/// With `in_union`, as SELECTs that take their types from one before them.
+pub(super) fn write_rows(
+    sql: &mut Splice<'_>,
+    flavor: Flavor,
+    casts: &[&str],
+    rows: &[Vec<Cell>],
+    in_union: bool,
+) {
+    // SQLite limits the length of a union, and takes no types from one.
+    let selects = flavor == Flavor::MySql || (in_union && flavor == Flavor::Postgres);
     let (first, next, end) =
         if selects { ("SELECT ", " UNION ALL SELECT ", "") } else { ("VALUES (", ", (", ")") };
     for (index, row) in rows.iter().enumerate() {
-        write_cells(sql.text(if index == 0 { first } else { next }), table, columns, row, selects);
+        write_cells(sql.text(if index == 0 { first } else { next }), flavor, casts, row, selects);
         sql.text(end);
     }
 }
 
 /// Each cell is cast by itself, or the rows' types would be merged first.
-fn write_cells(sql: &mut Splice<'_>, table: &Table, columns: &[usize], cells: &[Cell], named: bool) {
+fn write_cells(sql: &mut Splice<'_>, flavor: Flavor, casts: &[&str], cells: &[Cell], named: bool) {
     sql.text(if cells.is_empty() { "0" } else { "" });
-    for (place, (cell, column)) in cells.iter().zip(columns).enumerate() {
-        let cast = table.columns[*column].cast.split_once('\0').filter(|_| table.flavor != Flavor::Sqlite);
-        let (open, close) = cast.unwrap_or_default();
+    for (place, (cell, cast)) in cells.iter().zip(casts).enumerate() {
+        let (open, close) = cast.split_once('\0').filter(|_| flavor != Flavor::Sqlite).unwrap_or_default();
         sql.text(if place > 0 { ", " } else { "" }).text(open);
-        match cell {
-            Cell::Written(span) => sql.value(*span),
-            Cell::Sql(text) => sql.text("(").text(text).text(")"),
+        let name = match cell {
+            Cell::Written(span) => (sql.value(*span), format!(" AS at{}", span.start)).1,
+            Cell::Sql(text) => (sql.text("(").text(text).text(")"), format!(" AS c{place}")).1,
         };
-        sql.text(close).text(&if named { format!(" AS c{column}") } else { String::new() });
+        sql.text(close).text(if named { &name } else { "" });
     }
 }

@@ -46,6 +46,8 @@ pub(crate) struct Syntax {
     pub describe: &'static str,
     /// Each table's schema and name.
     pub tables: &'static str,
+    /// A view's definition, given its schema and name. It ends in a filter.
+    pub view: &'static str,
     /// Rows that change when a name may have come to stand for other code. Empty if there can be none.
     pub code_version: &'static str,
 }

@@ -114,6 +114,10 @@ pub(crate) struct Reply {
 pub(crate) trait Wire: Send {
     async fn run(&mut self, query: Query) -> Result<Reply>;
 
+    /// Holds back a statement with no rows, to share a round trip with the next query if that is a script.
+    /// If it fails, the connection is closed.
+    fn owe(&mut self, statement: &str);
+
     /// Takes a connection now, if it has none.
     async fn connect(&mut self) -> Result<()>;
 

@@ -8,10 +8,10 @@ use super::local::Local;
 use crate::{
     Error, ErrorKind,
     branch::{Branch, Wait},
-    capture::{self, Hints, LockingRead, Miss, Outcome, Statement},
+    capture::{self, Company, Hints, LockingRead, Miss, Outcome, Statement},
     dialect::{Form, Query, Result, Wire, breaks_constraint, database_error, has_code, is_kind, refusal},
     schema::Site,
-    sql::{Action, Flavor, LockingSelect, Plan, Verb},
+    sql::{Action, Flavor, Plan, Verb, Write},
     undo::{Inverse, Standing},
 };
 
@@ -91,7 +91,8 @@ impl<'a> Attempts<'a> {
     }
 
     /// Runs it in the open transaction, and leaves to the caller its locks, and any key that it missed.
-    pub async fn once(mut self) -> Result<Option<Outcome>> {
+    pub async fn once(mut self, first: bool) -> Result<Option<Outcome>> {
+        self.hints.company = if first { Company::FirstOfGroup } else { Company::LaterInGroup };
         self.hints.probed = true;
         Ok(if let Next::Keep(outcome) = self.attempt().await? { Some(outcome) } else { None })
     }
@@ -102,14 +103,21 @@ impl<'a> Attempts<'a> {
             return Err(finding.refusal(None));
         }
         match &self.plan.action {
-            Action::Write { selects, .. } if selects.is_empty() => self.write(self.plan, Vec::new()).await,
-            Action::Write { selects, .. } | Action::LockingRead(selects) => self.read(selects).await,
+            Action::Write { selects, .. } if selects.is_empty() => {
+                self.write(self.plan, Vec::new(), Vec::new()).await
+            }
+            Action::Write { .. } | Action::LockingRead(_) => self.read().await,
             _ => unreachable!("only writes and locking reads take locks"),
         }
     }
 
-    /// `read` has the locks of the locking reads inside it.
-    async fn write(&mut self, plan: &Plan, read: Vec<LockSet>) -> Result<Next> {
+    /// `read` has the locks of the locking reads inside it, and `misses` the keys that those did not find.
+    async fn write<'p>(
+        &mut self,
+        plan: &'p Plan,
+        read: Vec<LockSet>,
+        mut misses: Vec<Miss<'p>>,
+    ) -> Result<Next> {
         let (Action::Write { with, writes, .. }, standing) = (&plan.action, self.standing) else {
             return Err(refusal("it could not be rewritten to pass over locked rows"));
         };
@@ -128,7 +136,6 @@ impl<'a> Attempts<'a> {
                 table.finding("is not among the tables that take part", "add it with `rescind-sql tables`");
             return Err(finding.refusal(Some(&table)));
         }
-        let mut misses = Vec::new();
         for write in writes.iter().filter(|_| !statement.hints.probed) {
             misses.extend(Miss::of_write(&mut site, plan, write, Some(&changes)).await?);
         }
@@ -140,9 +147,9 @@ impl<'a> Attempts<'a> {
         }
     }
 
-    async fn read(&mut self, selects: &[LockingSelect]) -> Result<Next> {
+    async fn read(&mut self) -> Result<Next> {
         let (mut site, branch) = parts!(self);
-        let read = LockingRead::new(&mut site, self.plan, selects).await?;
+        let read = LockingRead::new(&mut site, self.plan).await?;
         let claim = read.claim(&mut site, &self.hints).await?;
         if read.any(|select| select.skip_locked) {
             let blocked = branch.check(claim.locks.clone()).await?;
@@ -152,9 +159,10 @@ impl<'a> Attempts<'a> {
             }
         }
         let rewritten = read.without_skipped(&self.hints);
+        let misses = if self.hints.probed { Vec::new() } else { read.misses(&claim) };
         if let Action::Write { .. } = self.plan.action {
             let rewritten = rewritten.map(|text| Plan::new(self.plan.source.flavor, &text, usize::MAX - 1));
-            return self.write(rewritten.as_ref().unwrap_or(self.plan), claim.locks).await;
+            return self.write(rewritten.as_ref().unwrap_or(self.plan), claim.locks, misses).await;
         }
         let recurs = rewritten.is_none();
         let text = rewritten.unwrap_or_else(|| self.plan.source.original().into());
@@ -169,7 +177,7 @@ impl<'a> Attempts<'a> {
                 },
             );
         }
-        let misses = if self.hints.probed { Vec::new() } else { read.misses(&claim) };
+
         match self.reserve_missed(misses, false).await? {
             Next::Done => Ok(Next::Keep(Outcome { locks: claim.locks, inverses: Vec::new() })),
             next => Ok(next),
@@ -266,8 +274,9 @@ impl<'a> Attempts<'a> {
         }
         let (mut site, _) = parts!(self);
         let mut misses = Vec::new();
+        let only_inserts = |write: &Write| write.verb == Verb::Insert && !write.is_upsert();
         for write in
-            writes.iter().filter(|write| write.verb != Verb::Insert || violation != Violation::CheckViolation)
+            writes.iter().filter(|write| !only_inserts(write) || violation != Violation::CheckViolation)
         {
             misses.extend(Miss::of_write(&mut site, self.plan, write, None).await?);
         }

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Database,
-    capture::{Effect, Prediction},
+    capture::{Effect, Named},
     sql::{Action, By, Call, Flavor, Plan, Verb},
 };
 
@@ -139,8 +139,7 @@ pub(super) fn may_share(home: &Home, plan: &Plan) -> bool {
     };
     let effect = Effect::of(write, write.target(), &table);
     let bodies = || table.triggers.iter().map(|trigger| &trigger.body);
-    Prediction::of_pins(&write.pins, &write.target().alias, &table)
-        .is_some_and(|named| named.count() == Some(1))
+    Named::of(&write.pins, write.target(), &table).is_some_and(|named| named.at_most(1))
         && !table.entries.iter().any(|entry| effect.touches(&entry.columns))
         && !source.has(plan.statement, &["select", "table", "xmin", "cmin", "default", ":="])
         && table.triggers.iter().all(|trigger| trigger.body.harm.is_none() && !trigger.declared)

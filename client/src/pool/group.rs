@@ -177,7 +177,7 @@ impl<DB: Database> Group<DB> {
         let (mut place, count) = (0, self.members.len());
         while let Some(member) = self.members.get_mut(place) {
             (line.caller, local.state.branch) = (Some(member.query.clone()), member.branch.take());
-            let once = Attempts::new(local, line, &member.plan, &standing).once();
+            let once = Attempts::new(local, line, &member.plan, &standing).once(place == 0);
             let outcome = OWN_STATEMENT.scope(member.own, once).instrument(member.span.clone()).await;
             (line.caller, member.branch) = (None, local.state.branch.take());
             match outcome {

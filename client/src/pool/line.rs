@@ -25,6 +25,8 @@ pub(crate) struct Line<DB: Database> {
     slot: Slot<DB>,
     pinned: bool,
     in_flight: bool,
+    /// Statements to send ahead of the next query.
+    owed: Vec<String>,
     /// The statement that the caller gave, and what it has produced for the caller.
     pub(super) caller: Option<Bound<DB>>,
     pub(super) answer: Vec<Item<DB>>,
@@ -32,7 +34,15 @@ pub(crate) struct Line<DB: Database> {
 
 impl<DB: Database> Line<DB> {
     pub fn new(pool: sqlx::Pool<DB>) -> Self {
-        Self { pool, slot: Slot::Empty, pinned: false, in_flight: false, caller: None, answer: Vec::new() }
+        Self {
+            pool,
+            slot: Slot::Empty,
+            pinned: false,
+            in_flight: false,
+            owed: Vec::new(),
+            caller: None,
+            answer: Vec::new(),
+        }
     }
 
     pub(super) async fn connection(&mut self) -> Result<&mut DB::Connection> {
@@ -90,7 +100,17 @@ impl<DB: Database> Line<DB> {
 
 #[async_trait]
 impl<DB: Database> Wire for Line<DB> {
-    async fn run(&mut self, query: Query) -> Result<Reply> {
+    async fn run(&mut self, mut query: Query) -> Result<Reply> {
+        let mut owed = self.owed.len();
+        if owed > 0 {
+            let ahead = std::mem::take(&mut self.owed).join(";\n");
+            if query.form == Form::Script {
+                query.sql = format!("{ahead};\n{}", query.sql);
+            } else {
+                self.run(Query::new(Form::Script, ahead)).await.inspect_err(|_| self.sever())?;
+                owed = 0;
+            }
+        }
         let (form, limits) = (query.form, query.limits);
         let bound = self.bind(query)?;
         self.connection().await?;
@@ -106,6 +126,7 @@ impl<DB: Database> Wire for Line<DB> {
             while let Some(item) = items.try_next().await? {
                 match &item {
                     Either::Left(result) => {
+                        owed = owed.saturating_sub(1);
                         reply.affected += DB::affected(result);
                         reply.generated = DB::generated(result);
                     }
@@ -124,7 +145,14 @@ impl<DB: Database> Wire for Line<DB> {
         };
         let result = result.await;
         self.in_flight = false;
+        if owed > 0 {
+            self.sever();
+        }
         result.map(|()| reply)
+    }
+
+    fn owe(&mut self, statement: &str) {
+        self.owed.push(statement.into());
     }
 
     async fn connect(&mut self) -> Result<()> {
@@ -137,6 +165,9 @@ impl<DB: Database> Wire for Line<DB> {
 
     fn pin(&mut self, pinned: bool) {
         self.pinned = pinned;
+        if !pinned {
+            self.owed.clear();
+        }
         if !pinned && matches!(self.slot, Slot::Lost) {
             self.slot = Slot::Empty;
         }
@@ -149,6 +180,7 @@ impl<DB: Database> Wire for Line<DB> {
     }
 
     fn sever(&mut self) {
+        self.owed.clear();
         self.in_flight = false;
         match std::mem::replace(&mut self.slot, if self.pinned { Slot::Lost } else { Slot::Empty }) {
             Slot::Ready(connection) => drop(connection.detach()),

@@ -125,8 +125,18 @@ impl Local {
         }
         if !script.is_empty() {
             wire.pin(true);
-            state.opened = state.levels.len();
-            if let Err(error) = wire.script(script.join(";\n")).await {
+            let was_open = std::mem::replace(&mut state.opened, state.levels.len()) > 0;
+            // A MySQL write starts with the check of its table, which can take these along.
+            let rides = writes
+                && syntax.flavor == Flavor::MySql
+                && (was_open || (state.opening.is_none() && state.settings.is_empty()));
+            let sent = match rides {
+                true => {
+                    wire.connect().await.map(|()| script.iter().for_each(|statement| wire.owe(statement)))
+                }
+                false => wire.script(script.join(";\n")).await.map(drop),
+            };
+            if let Err(error) = sent {
                 self.lose(wire);
                 return Err(error);
             }

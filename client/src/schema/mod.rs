@@ -5,6 +5,7 @@
 
 mod admit;
 mod check;
+mod index;
 mod routines;
 mod table;
 mod triggers;
@@ -16,6 +17,7 @@ use std::{
 };
 
 pub use check::check;
+pub(crate) use index::{Index, Term};
 use parking_lot::{Mutex, RwLock};
 pub use table::Finding;
 pub(crate) use table::*;

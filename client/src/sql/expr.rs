@@ -1,4 +1,4 @@
-//! What an expression depends on, and which columns a filter pins to given values.
+//! What an expression depends on, and the terms of a filter.
 
 use std::ops::ControlFlow;
 
@@ -162,65 +162,4 @@ impl Visitor for Dependence {
 pub(crate) struct ColumnRef {
     pub table: Option<String>,
     pub column: String,
-}
-
-/// A term such as `id = $1`, `id IN (1, 2)` or `(a, b) IN ((1, 2), (3, 4))`.
-#[derive(Clone, Debug)]
-pub(crate) struct Pin {
-    /// The one value is an array of them, as in `id = ANY($1)`.
-    pub array: bool,
-    pub columns: Vec<ColumnRef>,
-    pub rows: Vec<Vec<Span>>,
-}
-
-pub(super) fn pins(source: &Source, filter: Span) -> Vec<Pin> {
-    let tuple = |side: Span| source.split(source.unwrapped(side), ",");
-    let pin = |columns: Span, rows: Vec<Span>| {
-        let columns =
-            tuple(columns).into_iter().map(|column| source.column(column)).collect::<Option<Vec<_>>>()?;
-        let rows: Vec<_> = rows.into_iter().map(tuple).collect();
-        let constant =
-            |value: &Span| !source.starts_query(value.start) && source.depends(*value) == Depends::Nothing;
-        let fits = rows.iter().all(|row| row.len() == columns.len() && row.iter().all(constant));
-        (fits && !rows.is_empty()).then_some(Pin { columns, rows, array: false })
-    };
-    let read = |term: Span| {
-        let operator = source.find(term, &["=", "==", "in"]);
-        let (left, right) = (span(term.start, operator), span(operator + 1, term.end));
-        if right.is_empty()
-            || source.find(right, &["=", "is", "in", "<>", "!=", "<", ">", "collate"]) < right.end
-        {
-            None
-        } else if source.is(operator, "in") {
-            let listed = source.is(right.start, "(") && source.next(right.start) == right.end;
-            listed.then(|| pin(left, source.split(source.inside(right.start), ",")))?
-        } else if source.is_any(right.start, &["any", "some"]) && source.next(right.start + 1) == right.end {
-            pin(left, vec![source.inside(right.start + 1)]).map(|pin| Pin { array: true, ..pin })
-        } else {
-            pin(left, vec![right]).or_else(|| pin(right, vec![left]))
-        }
-    };
-    // Alternatives that each pin the same columns are a list.
-    let alternative = |term: Span| {
-        let pins = source
-            .conjuncts(term)
-            .into_iter()
-            .filter_map(read)
-            .filter(|pin| pin.rows.len() == 1 && !pin.array);
-        pins.map(|mut pin| (pin.columns, pin.rows.remove(0))).fold(
-            (Vec::new(), Vec::new()),
-            |mut all, (columns, row)| {
-                all.0.extend(columns);
-                all.1.extend(row);
-                all
-            },
-        )
-    };
-    let any_of = |term: Span| {
-        let (columns, rows): (Vec<_>, Vec<_>) = source.split(term, "or").into_iter().map(alternative).unzip();
-        let alike = columns.iter().all(|own| !own.is_empty() && *own == columns[0]);
-        (alike && rows.len() > 1).then(|| Pin { columns: columns[0].clone(), rows, array: false })
-    };
-    let either = |term: Span| if source.find(term, &["or"]) < term.end { any_of(term) } else { read(term) };
-    source.conjuncts(filter).into_iter().filter_map(either).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::tokens::{Source, Span, span};
+use super::tokens::{Flavor, Source, Span, span};
 
 /// A table's name as a statement wrote it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Deserialize)]
@@ -14,6 +14,11 @@ pub(crate) struct Name {
 impl Name {
     pub fn from_path(mut path: Vec<String>) -> Option<Self> {
         Some(Self { table: path.pop()?, schema: path.pop() })
+    }
+
+    pub fn quoted(&self, flavor: Flavor) -> String {
+        let parts = self.schema.iter().chain([&self.table]).map(|part| flavor.quote(part));
+        parts.collect::<Vec<_>>().join(".")
     }
 }
 

@@ -3,24 +3,32 @@
 //! sqlparser's tokens divide a statement into clauses, and its parser reads the expressions that matter.
 //! Whole statements are not parsed into trees, since the parser rejects or misreads some ordinary ones.
 
+mod calls;
 mod counter;
 mod expr;
 mod from;
 mod locking;
+mod pins;
+mod reads;
 mod routine;
+mod select;
 mod splice;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod trigger;
 mod write;
 
+pub(crate) use calls::{By, Call, Calls};
 pub(crate) use counter::{CounterUse, Direction, counter_use};
-pub(crate) use expr::{CLOCK, Depends, Pin};
+pub(crate) use expr::{CLOCK, Depends};
 pub(crate) use from::{FromItem, Name, Origin, With};
 pub(crate) use locking::LockingSelect;
-pub(crate) use routine::{Body, Call, calls, mentions};
+pub(crate) use pins::{Over, Pin, Subject};
+pub(crate) use routine::{Body, is_session_variable, mentions};
 pub(crate) use splice::Splice;
 pub(crate) use tokens::{Flavor, Kind, Source, Span, span};
+pub(crate) use trigger::{RowEffects, Setting};
 pub(crate) use write::{Assignment, Rows, Verb, Write};
 
 #[derive(Debug)]
@@ -29,7 +37,7 @@ pub(crate) struct Plan {
     /// Without a final semicolon.
     pub statement: Span,
     pub action: Action,
-    pub calls: Vec<Call>,
+    pub calls: Calls,
 }
 
 #[derive(Debug)]
@@ -106,11 +114,11 @@ impl Plan {
                     source,
                     statement: span(0, 0),
                     action: Action::Unreadable(why),
-                    calls: Vec::new(),
+                    calls: Calls::default(),
                 };
             }
         };
-        let calls = calls(&source, source.whole());
+        let calls = Calls::within(&source, source.whole());
         let statements = source.split(source.whole(), ";");
         let mut actions = statements.iter().map(|statement| classify(&source, *statement));
         let action = if source.nesting > max_nesting {
@@ -134,7 +142,7 @@ impl Plan {
                     .into(),
             ),
             _ if flavor == Flavor::MySql
-                && calls.iter().any(|call| call.name.eq_ignore_ascii_case("row_count")) =>
+                && calls.list.iter().any(|call| call.name.eq_ignore_ascii_case("row_count")) =>
             {
                 Action::Refused("ROW_COUNT() would count Rescind's own queries; use `rows_affected()`".into())
             }
@@ -219,12 +227,19 @@ fn sets_pragma(source: &Source, statement: Span) -> bool {
     argument < statement.end && !["info", "_list", "_check"].iter().any(|ending| name.ends_with(ending))
 }
 
-/// PostgreSQL's RETURNING is evaluated over whole rows, which a function in FROM has only as a subquery.
+/// PostgreSQL's RETURNING is evaluated over whole rows, which an item in FROM has only as a named subquery.
 fn with_functions_as_subqueries(source: &Source, writes: &[Write]) -> Option<String> {
     let returning =
         writes.iter().filter(|write| write.returning.is_some() && source.flavor == Flavor::Postgres);
     let (mut sql, mut written) = (Splice::new(source), 0);
-    for item in returning.flat_map(|write| &write.tables).filter(|item| item.origin == Origin::Function) {
+    for item in returning.flat_map(|write| &write.tables) {
+        if item.origin == Origin::Subquery && item.alias.is_empty() && source.is(item.span.start, "(") {
+            sql.piece(span(std::mem::replace(&mut written, item.span.end), item.span.end));
+            sql.text(&format!("AS rescind_unnamed{}", item.span.start));
+        }
+        if item.origin != Origin::Function {
+            continue;
+        }
         let lateral = if source.is(item.span.start - 1, "lateral") { "" } else { "LATERAL" };
         sql.piece(span(std::mem::replace(&mut written, item.span.end), item.span.start)).text(lateral);
         sql.text(" (SELECT * FROM").piece(item.span).text(") AS ").text(&source.flavor.quote(&item.alias));

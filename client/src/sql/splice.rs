@@ -5,7 +5,10 @@
 
 use std::fmt::Write;
 
-use super::tokens::{Flavor, Source, Span, span};
+use super::{
+    from::With,
+    tokens::{Flavor, Source, Span, span},
+};
 
 pub(crate) struct Splice<'a> {
     source: &'a Source,
@@ -111,6 +114,33 @@ impl<'a> Splice<'a> {
     /// The query, unless its placeholders no longer line up with the arguments.
     pub fn finish(self) -> Option<String> {
         (self.in_order && self.owed(usize::MAX) == 0).then_some(self.sql)
+    }
+
+    /// Goes on with a filter so that it names these WITH entries. MySQL gives the placeholders of an entry that
+    /// nothing names a type that sqlx can't read.
+    pub fn naming(&mut self, entries: impl IntoIterator<Item = impl std::fmt::Display>) -> &mut Self {
+        if self.source.flavor == Flavor::MySql && !self.source.positional.is_empty() {
+            entries.into_iter().for_each(|name| {
+                _ = write!(self.sql, " /*!80001 AND (TRUE OR EXISTS (SELECT 1 FROM {name})) */ ")
+            });
+        }
+        self
+    }
+
+    /// The same for all of a WITH list.
+    pub fn naming_all(&mut self, with: &With) -> &mut Self {
+        let source = self.source;
+        self.naming(with.ctes.iter().map(|cte| source.token(cte.head.start)))
+    }
+
+    /// Whether placeholders before this token are yet to be used up.
+    pub fn owes(&self, token: usize) -> bool {
+        self.owed(token) > 0
+    }
+
+    /// Whether the span has placeholders that are counted.
+    pub fn counts(&self, span: Span) -> bool {
+        self.source.flavor == Flavor::MySql && self.before(span.start) < self.before(span.end)
     }
 
     fn before(&self, token: usize) -> usize {

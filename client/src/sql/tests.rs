@@ -16,7 +16,9 @@ fn summary(flavor: Flavor, sql: &str) -> String {
     };
     match &plan.action {
         Action::Write { writes, .. } => writes.iter().map(describe).collect::<Vec<_>>().join("; "),
-        Action::LockingRead(selects) => format!("Lock {}", aliases(&selects[0].tables)),
+        Action::LockingRead(selects) => {
+            format!("Lock {}", aliases(&Vec::from_iter(selects[0].tables.iter().map(|one| one.item.clone()))))
+        }
         Action::Refused(_) => "Refused".into(),
         Action::Unreadable(_) => "Unreadable".into(),
         other => format!("{other:?}"),
@@ -42,6 +44,12 @@ fn statements_are_divided_into_their_clauses() {
             "Delete t where ; Insert u where",
         ),
         (Postgres, "select 1 from a join b on true for no key update of b", "Lock b"),
+        (Postgres, "(select 1 from a) limit 1 for update", "Lock a"),
+        (
+            Postgres,
+            "select 1 from (with w as (table x) select * from w, a) d, (values (1)) v for share",
+            "Lock a",
+        ),
         (Postgres, "select substring(a for 2) from t", "Read"),
         (Postgres, "select * into copy from t", "Refused"),
         (Postgres, "select 1; end; delete from t", "Refused"),
@@ -86,11 +94,19 @@ fn only_constants_pin_a_column() {
     let pinned = |filter: &str| {
         let plan = plan(Postgres, &format!("delete from t where {filter}"));
         let Action::Write { writes, .. } = &plan.action else { panic!("{filter}") };
-        writes[0].pins.iter().flat_map(|pin| &pin.columns).map(|one| one.column.as_str()).collect::<String>()
+        let subjects = writes[0].pins.iter().flat_map(|pin| pin.subjects.clone());
+        subjects
+            .map(|subject| match subject {
+                Subject::Column(one) => one.column,
+                Subject::Expression(gist) => gist,
+            })
+            .collect::<String>()
     };
     assert_eq!(pinned("a = $1::int and (b in (1, 2) and 3 = t.c) and d between 1 and e = 2"), "abc");
     assert_eq!(pinned("(a, b) in ((1, 2), (3, 4))"), "ab");
     assert_eq!(pinned("a = 1 and b = 2 or c = 3"), "");
+    assert_eq!(pinned("a = 1 and b = 2 or a = 3"), "a");
+    assert_eq!(pinned("LOWER((t.a)::character varying(9)) = lower($1)"), "lower a ");
     assert_eq!(pinned("a = b + 1 and c = random() and d in (select 1)"), "");
 }
 
@@ -116,14 +132,4 @@ fn a_counter_shares_only_if_it_is_moved_and_bounded() {
     ] {
         assert_eq!(usage(exclusive), None, "{exclusive}");
     }
-}
-
-#[test]
-fn a_body_is_judged_by_what_it_sets_and_writes() {
-    let stamp =
-        Body::read(Postgres, "begin if new.a = old.a then new.b = now(); end if; return new; end", true);
-    assert_eq!((stamp.harm, stamp.rejects, stamp.stamps), (None, false, vec!["b".to_owned()]));
-    assert!(Body::read(Postgres, "begin execute ('x'); end", false).harm.is_some());
-    assert!(Body::read(Postgres, "begin return null; end", true).rejects);
-    assert!(Body::read(MySql, "select replace(a, 'x', '') from t for update", false).harm.is_none());
 }

@@ -1,8 +1,9 @@
 //! The clauses of INSERT, REPLACE, UPDATE, DELETE and MERGE. The database judges whether they are valid.
 
 use super::{
-    expr::{self, ColumnRef, Pin},
+    expr::ColumnRef,
     from::{self, FromItem, Name, Origin, With},
+    pins::{self, Pin},
     tokens::{Flavor, Source, Span, span},
 };
 
@@ -49,6 +50,7 @@ pub(crate) struct Write {
     pub columns: Option<Vec<String>>,
     /// An INSERT's column list with its brackets, or the empty place for one.
     pub column_list: Span,
+    /// An INSERT's, or the one of a MERGE's first INSERT.
     pub rows: Rows,
 }
 
@@ -72,6 +74,8 @@ pub(crate) struct Assignment {
     pub columns: Vec<ColumnRef>,
     /// The left side is one whole column: no tuple, subscript or field.
     pub simple: bool,
+    /// Its value is, or holds, the word DEFAULT.
+    pub default: bool,
     pub whole: Span,
     pub value: Span,
 }
@@ -166,12 +170,23 @@ impl Write {
         self.table_list = span(rest.start + 1, using);
         self.joined = span(using + 1, source.top(rest).find(opens_action).unwrap_or(rest.end));
         self.tables = from::from_items(source, self.table_list);
+        let items = [self.tables.clone(), from::from_items(source, self.joined)].concat();
+        self.pins = pins::pins(source, &[self.joined], &items, Span::default());
+        let actions: Vec<_> = source.top(rest).filter(opens_action).chain([rest.end]).collect();
+        for action in actions.windows(2).map(|pair| span(pair[0], pair[1])) {
+            self.assignments.extend(assignments(source, span(source.find(action, &["set"]) + 1, action.end)));
+            let insert = source.find(action, &["insert"]);
+            if insert < action.end && matches!(self.rows, Rows::None) {
+                let rows = self.column_list(source, insert + 1);
+                self.inserted_rows(source, span(rows, action.end));
+            }
+        }
     }
 
     fn name_tables(&mut self, source: &Source, list: Span, joined: Span) {
         (self.table_list, self.joined) = (list, joined);
         self.tables = [list, joined].into_iter().flat_map(|list| from::from_items(source, list)).collect();
-        self.pins = expr::pins(source, self.filter);
+        self.pins = pins::pins(source, &[list, joined], &self.tables, self.filter);
     }
 
     fn insert(&mut self, source: &Source, rest: Span) {
@@ -185,16 +200,7 @@ impl Write {
             at += 2;
         }
         self.tables.push(FromItem { origin: Origin::Table(name), alias, span: span(rest.start, at) });
-        self.column_list = span(at, at);
-        if source.is(at, "(") && !source.starts_query(at) {
-            let listed = source.split(source.inside(at), ",");
-            self.columns = Some(listed.into_iter().map(|one| column(source, one).column).collect());
-            at = source.next(at);
-            self.column_list.end = at;
-        }
-        if source.is(at, "overriding") {
-            at += 3;
-        }
+        let at = self.column_list(source, at);
         let opens_upsert =
             |at: &usize| source.is(*at, "on") && source.is_any(at + 1, &["conflict", "duplicate"]);
         let clauses: Vec<_> = source.top(span(at, rest.end)).filter(opens_upsert).chain([rest.end]).collect();
@@ -206,6 +212,18 @@ impl Write {
                 self.ending(source, span(source.skip(update + 1, &["set"]).min(clause.end), clause.end));
             self.assignments.extend(assignments(source, list));
         }
+    }
+
+    /// Reads the column list, if one is here, and returns where the rows begin.
+    fn column_list(&mut self, source: &Source, mut at: usize) -> usize {
+        self.column_list = span(at, at);
+        if source.is(at, "(") && !source.starts_query(at) {
+            let listed = source.split(source.inside(at), ",");
+            self.columns = Some(listed.into_iter().map(|one| column(source, one).column).collect());
+            at = source.next(at);
+            self.column_list.end = at;
+        }
+        if source.is(at, "overriding") { at + 3 } else { at }
     }
 
     fn inserted_rows(&mut self, source: &Source, rows: Span) {
@@ -237,7 +255,14 @@ fn assignments(source: &Source, list: Span) -> Vec<Assignment> {
         let left = span(whole.start, source.find(whole, &["=", ":=", "=="]));
         let columns = source.split(source.unwrapped(left), ",").into_iter().map(|one| column(source, one));
         let simple = source.column(left).is_some() && (left.len() == 1 || source.flavor == Flavor::MySql);
-        Assignment { columns: columns.collect(), simple, whole, value: span(left.end + 1, whole.end) }
+        let default = source.has(whole, &["default"]);
+        Assignment {
+            columns: columns.collect(),
+            simple,
+            default,
+            whole,
+            value: span(left.end + 1, whole.end),
+        }
     };
     source.split(list, ",").into_iter().map(read).collect()
 }

@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
+use super::one_row::OneRow;
 use crate::{
-    capture::{Change, Effect, Key, Lookup, Prediction, Row, Statement, Target, Watch, targets},
+    capture::{Change, Company, Effect, Key, Lookup, Named, Row, Statement, Target, Watch, targets},
     dialect::{Form, Query, Result, Value, refusal},
     schema::{Site, Table},
-    sql::{CLOCK, Depends, Flavor::MySql, Source, Splice, Verb, Write, span},
+    sql::{CLOCK, Depends, Flavor::MySql, Origin, Source, Splice, Verb, Write, span},
 };
 
 /// After this many doubts, every row of the table is compared.
@@ -21,8 +22,7 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
     for Target { table, effect, item } in &mut targets {
         site.admit(table, effect.events, statement.undoable).await?;
         // An ORM sets the key to the value that it already has. If not, the row will be found missing.
-        let of_one_row = Prediction::of_pins(&write.pins, &item.alias, table)
-            .is_some_and(|named| named.count() == Some(1));
+        let of_one_row = Named::of(&write.pins, item, table).is_some_and(|named| named.at_most(1));
         if doubts == 0
             && of_one_row
             && !effect.cascades(table)
@@ -31,7 +31,10 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
             effect.columns.retain(|column| !table.key_columns().contains(column));
         }
     }
-    let victims = lock_victims(site, source, write, &targets).await?;
+    if let Some(one) = OneRow::of(statement, &targets[0]) {
+        return one.capture(site).await;
+    }
+    let victims = lock_victims(site, statement, &targets).await?;
     let (mut watch, mut whole) = (Watch::default(), Vec::new());
     for (target, rows) in targets.iter().zip(&victims) {
         let Target { table, effect, .. } = target;
@@ -102,6 +105,15 @@ pub(super) async fn whole_table(site: &mut Site<'_>, table: &Arc<Table>) -> Resu
     })
 }
 
+/// MySQL, unlike MariaDB, fails to lock a join with a table function unless it is told which tables.
+fn for_update(write: &Write) -> String {
+    if write.tables.iter().all(|item| item.origin != Origin::Function) {
+        return " FOR UPDATE".into();
+    }
+    let tables: Vec<_> = write.changeable().map(|item| MySql.quote(&item.alias)).collect();
+    format!(" FOR UPDATE /*!80001 OF {} */", tables.join(", "))
+}
+
 fn misordered() -> sqlx::Error {
     refusal(
         "its placeholders can't be told apart from its filter's; put those of ORDER BY and LIMIT into the text",
@@ -111,10 +123,10 @@ fn misordered() -> sqlx::Error {
 /// For each target, the rows that the statement will pick.
 async fn lock_victims(
     site: &mut Site<'_>,
-    source: &Source,
-    write: &Write,
+    statement: &Statement<'_>,
     targets: &[Target<'_>],
 ) -> Result<Vec<Vec<Row>>> {
+    let (source, write) = (&statement.plan.source, &statement.writes[0]);
     let list = |Target { item, table, .. }: &Target<'_>| {
         let alias = MySql.quote(&item.alias);
         let key = table
@@ -131,10 +143,12 @@ async fn lock_victims(
     let mut sql = Splice::new(source).locking_subqueries(!write.with.recursive);
     sql.piece(write.with.span).text("SELECT ").text(&targets.iter().map(list).collect::<Vec<_>>().join(", "));
     sql.text(" FROM").piece(write.table_list).text("WHERE").spend_until(write.filter.start);
+    sql.naming_all(&write.with);
     if !write.filter.is_empty() {
         sql.text("AND (").piece(write.filter).text(")");
     }
-    sql.spend_before(write.tail).piece(write.tail).text("FOR UPDATE");
+    sql.spend_before(write.tail).piece(write.tail).text(&for_update(write));
+    sql.text(if statement.hints.company == Company::LaterInGroup { " NOWAIT" } else { "" });
     let query = Query::new(Form::Borrowed, sql.finish().ok_or_else(misordered)?);
     if write.tables.len() == 1 {
         return Ok(vec![site.images(&targets[0].table, query).await?]);
@@ -231,7 +245,7 @@ async fn new_keys(
         true => sql.text("AND").spend_rest(),
         false => sql.text("AND (").piece(write.filter).text(")"),
     };
-    sql.text(" AND ").text(&among(target, rows)).text(" FOR UPDATE");
+    sql.naming_all(&write.with).text(" AND ").text(&among(target, rows)).text(&for_update(write));
     let Some(sql) = sql.finish() else { return Ok(None) };
     let key = |mut cells: Vec<Value>| {
         let mut key = vec![Value::Null; parts.len()];

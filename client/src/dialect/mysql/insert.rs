@@ -5,11 +5,14 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::capture::{WHOLE_TABLE, whole_table};
+use super::{
+    capture::{WHOLE_TABLE, whole_table},
+    one_row::OneRow,
+};
 use crate::{
     capture::{Cell, Change, Key, Lookup, Prediction, Row, Statement, Target, Watch, targets},
     dialect::{Form, Query, Reply, Result, Value, database_error, has_code},
-    schema::{Site, Table},
+    schema::{INSERT, Site, Table},
     sql::{Depends, Flavor::MySql, Rows, Source, Splice, Write, span},
 };
 
@@ -25,8 +28,15 @@ struct Insert<'a> {
 
 pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> Result<Option<Vec<Change>>> {
     let (source, write, doubts) = (&statement.plan.source, &statement.writes[0], statement.hints.doubts);
-    let Target { table, effect, .. } = &targets(site, write).await?.remove(0);
+    if write.is_upsert() {
+        site.wire.owe("SET @rescind_old = NULL, @rescind_met = 0");
+    }
+    let target = &targets(site, write).await?.remove(0);
+    let Target { table, effect, .. } = target;
     site.admit(table, effect.events, statement.undoable).await?;
+    if let Some(one) = OneRow::of(statement, target) {
+        return one.capture(site).await;
+    }
     let meets = write.skips || write.replaces || write.is_upsert();
     let auto_increment = table.columns.iter().position(|column| column.auto_increment);
     let insert = Insert { statement, source, write, table, meets, auto_increment };
@@ -57,17 +67,15 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
         .enumerate()
         .filter(|(index, entry)| entry.is_unique() && (meets || table.key == Some(*index)))
     {
-        let searchable =
-            (entry.plain || (!meets && table.key == Some(index))) && prediction.knows(&entry.columns);
-        blind |= !searchable;
+        let searchable = prediction.knows(&entry.columns);
+        // LIKE, which searches under a prefix, does not always agree with the collation.
+        blind |= !searchable || (meets && entry.index.terms.iter().any(|term| term.prefix > 0));
         let generated = auto_increment.is_some_and(|column| entry.columns.contains(&column));
         let named = foreseen
             .iter()
             .enumerate()
             .filter(|(_, row)| searchable && row.entries[index].is_some() && !(generated && generates(row)));
-        let values: Vec<Key> =
-            named.map(|(place, row)| (findable[place] = true, row.pick(&entry.columns)).1).collect();
-        searches.push((&entry.columns[..], values));
+        searches.push((index, named.map(|(place, row)| (findable[place] = true, row).1).collect()));
     }
     let by_range = auto_increment.filter(|_| rows.is_none() || findable.contains(&false));
     let lost =
@@ -80,8 +88,10 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
     // A locking read of an absent value locks its gap, and two inserts into one gap would then deadlock.
     let locking = doubts > 0 || write.replaces;
     let mut met = Vec::new();
-    if meets || prediction.depends == Depends::OnTables {
-        met = search(site, table, &searches, locking).await?;
+    // A key that was foreseen wrongly may be another row's.
+    let unsure = doubts > 0 || table.key_columns().iter().any(|column| table.is_set(*column, INSERT));
+    if meets || unsure || prediction.depends == Depends::OnTables {
+        met = insert.search(site, &searches, locking).await?;
         if !locking {
             met = Lookup::by_key(table)
                 .read(site, &met.iter().map(|row| row.key(table)).collect::<Vec<_>>())
@@ -104,7 +114,7 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
     let mut found = if whole {
         whole_table(site, table).await?
     } else {
-        search(site, table, &searches, locking || !meets).await?
+        insert.search(site, &searches, locking || !meets).await?
     };
     let present: HashSet<_> = found
         .iter()
@@ -143,20 +153,25 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
     Ok(accounted.then(|| watch.changes(false)))
 }
 
-async fn search(
-    site: &mut Site<'_>,
-    table: &Table,
-    searches: &[(&[usize], Vec<Key>)],
-    locking: bool,
-) -> Result<Vec<Row>> {
-    let mut rows = Vec::new();
-    for (columns, values) in searches {
-        rows.extend(Lookup::by(table, columns).locking(locking).read(site, values).await?);
-    }
-    Ok(rows)
-}
-
 impl Insert<'_> {
+    /// The rows that have these rows' values under the entries of these numbers.
+    async fn search(
+        &self,
+        site: &mut Site<'_>,
+        searches: &[(usize, Vec<&Row>)],
+        locking: bool,
+    ) -> Result<Vec<Row>> {
+        let (table, mut found) = (&**self.table, Vec::new());
+        for (index, rows) in searches {
+            let keys = || rows.iter().map(|row| row.key(table)).collect::<Vec<_>>();
+            found.extend(match self.meets {
+                true => site.in_the_way(table, *index, rows, locking).await?,
+                false => Lookup::by_key(table).locking(locking).read(site, &keys()).await?,
+            });
+        }
+        Ok(found)
+    }
+
     /// One statement's generated keys are consecutive, if it has a list of rows and gives none a key.
     async fn with_generated_keys(&self, site: &mut Site<'_>) -> Result<Option<Vec<Change>>> {
         let reply = site.wire.run(Query::new(Form::Answer, self.source.original())).await?;
@@ -176,14 +191,14 @@ impl Insert<'_> {
     /// The new rows' unique values, or `None` where a query can't tell.
     async fn predict(&self, site: &mut Site<'_>, locking: bool) -> Result<(Prediction, Option<Vec<Row>>)> {
         let table = &**self.table;
-        let unique = |column: usize| {
-            table.entries.iter().any(|entry| entry.is_unique() && entry.columns.contains(&column))
-        };
-        let wanted = |column: usize| {
-            table.key_columns().contains(&column)
-                || Some(column) == self.auto_increment
-                || (self.meets && unique(column))
-        };
+        let unique = table
+            .entries
+            .iter()
+            .filter(|entry| self.meets && entry.is_unique())
+            .flat_map(|entry| &entry.columns);
+        let wanted =
+            table.with_inputs(unique.chain(table.key_columns()).chain(&self.auto_increment).copied());
+        let wanted = |column: usize| wanted.contains(&column);
         let (most, random) = match self.write.rows {
             Rows::Query(query) => (Depends::OnTables, self.source.is_random(query)),
             _ => (Depends::OnChance, false),
@@ -234,7 +249,6 @@ impl Insert<'_> {
                 sql.piece(span(std::mem::replace(&mut written, first.whole.start), first.whole.start));
                 sql.text(&format!("{own} = {counted} {own}, {own}),"));
             }
-            site.wire.script("SET @rescind_met = 0").await?;
         }
         sql.piece(span(written, all.end));
         let text =

@@ -3,8 +3,11 @@
 mod capture;
 mod catalog;
 mod grants;
+mod hidden;
 mod insert;
+mod one_row;
 mod values;
+mod witness;
 
 use async_trait::async_trait;
 
@@ -26,12 +29,22 @@ const SYNTAX: Syntax = Syntax {
         sql_select_limit = DEFAULT, sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES'; BEGIN",
     limit_idle: "SET @rescind_wait = @@wait_timeout, wait_timeout = {}",
     unlimit_idle: "SET wait_timeout = @rescind_wait",
+    // Lock time-outs are whole seconds, but the query that locks the row can be given less.
+    brief_waits: [
+        "SET @rescind_rows = @@innodb_lock_wait_timeout, @rescind_tables = @@lock_wait_timeout, \
+         innodb_lock_wait_timeout = 1, lock_wait_timeout = 1 \
+         /*!80000 , @rescind_time = @@max_execution_time, max_execution_time = 20 */ \
+         /*M! , @rescind_time = @@max_statement_time, max_statement_time = 0.02 */",
+        "SET innodb_lock_wait_timeout = @rescind_rows, lock_wait_timeout = @rescind_tables \
+         /*!80000 , max_execution_time = @rescind_time */ /*M! , max_statement_time = @rescind_time */; ",
+    ],
     for_update: " FOR UPDATE",
     on_conflict_skip: "ON DUPLICATE KEY UPDATE format = format",
     text: "varchar(190)",
     blob: "mediumblob",
     table_options: " ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin",
     random_id: "UUID()",
+    code_version: catalog::CODE_VERSION,
     read_only: ["START TRANSACTION READ ONLY", "ROLLBACK"],
     describe: "SELECT DATABASE(), CURRENT_USER(), CONCAT_WS(' ', @@hostname, @@port, @@datadir, @@server_id), '',
         @@read_only IN ('0', 'OFF'), 1, CASE
@@ -39,6 +52,8 @@ const SYNTAX: Syntax = Syntax {
           WHEN @@sql_mode LIKE '%NO_BACKSLASH_ESCAPES%' THEN 'Rescind can not read SQL under the mode NO_BACKSLASH_ESCAPES'
           WHEN @@sql_select_limit < 18446744073709551615 THEN 'sql_select_limit would hide rows from Rescind; use LIMIT'
           ELSE '' END",
+    view: "SELECT view_definition FROM information_schema.views
+        WHERE table_schema = IFNULL(NULLIF(?, ''), DATABASE()) AND table_name = ?",
     tables: "SELECT NULL, table_name FROM information_schema.tables
         WHERE table_schema = DATABASE() AND table_type NOT IN ('VIEW', 'SEQUENCE') ORDER BY 2",
 };
@@ -54,7 +69,7 @@ impl Dialect for MySql {
     }
 
     async fn shape(&self, site: &mut Site<'_>, _: &Name, table: &Table, children: bool) -> Result<Shape> {
-        catalog::shape(site.wire, table, children).await
+        witness::shape(site.wire, table, children).await
     }
 
     async fn routines(&self, wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<Routine>> {

@@ -106,6 +106,8 @@ impl Type {
         match column.kind.starts_with("text") {
             true if pads => format!("WEIGHT_STRING(RTRIM({value}))"),
             true => format!("WEIGHT_STRING({value})"),
+            // -0 prints with its sign, but equals 0.
+            false if column.kind == "double" => column.read.replace('\0', &format!("({value} + 0e0)")),
             false => column.read.replace('\0', &value),
         }
     }

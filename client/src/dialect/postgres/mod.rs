@@ -2,6 +2,7 @@
 
 mod capture;
 mod catalog;
+mod merge;
 mod rewrite;
 mod routines;
 mod values;
@@ -13,7 +14,7 @@ use super::{Dialect, Query, Result, Syntax, Value, Wire};
 use crate::{
     capture::{Change, Row, Statement},
     schema::{Routine, Shape, Site, Table},
-    sql::{Call, Flavor, Name},
+    sql::{Call, Flavor, Name, Verb},
 };
 
 struct Postgres;
@@ -42,6 +43,8 @@ const SYNTAX: Syntax = Syntax {
           ' ', CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END),
         extract(epoch FROM pg_postmaster_start_time()),
         (NOT pg_is_in_recovery() AND current_setting('transaction_read_only') = 'off')::int, 1, ''",
+    view: "SELECT pg_get_viewdef(c.oid) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE nspname = $1 AND relname = $2 AND relkind = 'v'",
     tables: "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
         WHERE relkind IN ('r', 'p', 'f') AND NOT relispartition AND nspname !~ '^pg_' AND nspname <> 'information_schema'
         ORDER BY 1, 2",
@@ -99,7 +102,17 @@ impl Dialect for Postgres {
         site: &mut Site<'_>,
         statement: &mut Statement<'_>,
     ) -> Result<Option<Vec<Change>>> {
-        capture::capture(site, statement).await
+        let returns_old = site.catalog.server_version.get().is_some_and(|version| *version >= 180_000);
+        match statement.writes {
+            [write]
+                if write.verb == Verb::Merge
+                    && write.cte.is_none()
+                    && (!returns_old || write.returning.is_some()) =>
+            {
+                merge::capture(site, statement).await
+            }
+            _ => capture::capture(site, statement).await,
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{
     capture::Statement,
     dialect::{Dialect, Result, refusal},
     schema::Table,
-    sql::{Flavor::Postgres, Kind, Source, Span, Splice, Verb, Write, span},
+    sql::{Flavor::Postgres, FromItem, Kind, Source, Span, Splice, Verb, Write, span},
 };
 
 const SYSTEM_COLUMNS: &[&str] = &["xmin", "xmax", "cmin", "cmax", "ctid", "tableoid"];
@@ -91,13 +91,16 @@ impl Rewriter<'_> {
         if self.source().is(list.start, "with") && !list.is_empty() {
             return Err(refusal("RETURNING WITH is not understood; write `old` and `new`"));
         }
+        if write.returning.is_some() && write.tables.iter().any(|item| self.join(item).0.contains("FULL")) {
+            return Err(refusal("RETURNING can't follow a FULL JOIN with USING; join with ON"));
+        }
         sql.piece(if write.cte.is_some() { write.with.span } else { Span::default() });
         let stash =
             |setting: &str| format!("set_config('{setting}', encode({}, 'hex'), true)", image(&alias));
         let (before, after) = match write.verb {
             Verb::Merge if !self.has_old || write.returning.is_some() => {
                 return Err(refusal(
-                    "MERGE shows its rows only on PostgreSQL 18, and without RETURNING; use INSERT .. ON CONFLICT",
+                    "this MERGE shows its rows only as a statement of its own; take it out of the WITH list",
                 ));
             }
             Verb::Update if !self.has_old => {
@@ -220,11 +223,7 @@ impl Rewriter<'_> {
                 && (source.is(at, "*") || source.name(at).is_some_and(|name| !own(name)))
         };
         let count = if list.all().any(is_foreign) { write.tables.len() } else { 1 };
-        write.tables[..count]
-            .iter()
-            .filter(|item| !item.alias.is_empty())
-            .map(|item| Postgres.quote(&item.alias))
-            .collect()
+        write.tables[..count].iter().map(|item| Postgres.quote(&item.alias)).collect()
     }
 
     /// The caller's RETURNING list, over the rows that our entry returns.
@@ -234,7 +233,11 @@ impl Rewriter<'_> {
         for (place, item) in source.split(write.returning.unwrap_or_default(), ",").into_iter().enumerate() {
             sql.text(if place > 0 { ", " } else { "" });
             if source.text(item) == "*" {
-                sql.text(&carried.iter().map(|alias| format!("{alias}.*")).collect::<Vec<_>>().join(", "));
+                sql.text(&format!(
+                    "{}.*{}",
+                    carried[0],
+                    if carried.len() > 1 { ", (rescind_joined).*" } else { "" }
+                ));
                 continue;
             }
             let mut start = item.start;
@@ -253,9 +256,37 @@ impl Rewriter<'_> {
             }
             sql.piece(span(start, item.end));
         }
-        sql.text(&format!(" FROM rescind_{index}"));
-        for (place, alias) in carried.iter().enumerate() {
-            sql.text(&format!(", LATERAL (SELECT (rescind_row{place}).*) AS {alias}"));
+        let row = |(place, alias): (usize, &String)| {
+            let (join, using) = if place > 1 { self.join(&write.tables[place]) } else { (",".into(), "") };
+            format!("{join} LATERAL (SELECT (rescind_row{place}).*) AS {alias} {using}")
+        };
+        let rows: Vec<_> = carried.iter().enumerate().map(row).collect();
+        sql.text(&format!(" FROM rescind_{index}{}", rows.concat()));
+        if let Some(joined) = rows.get(1..).unwrap_or_default().concat().strip_prefix(',') {
+            sql.text(&format!(", LATERAL (SELECT rescind_joined FROM (SELECT * FROM {joined}) AS rescind_joined) AS rescind_all"));
         }
+    }
+
+    /// What goes before and after one row of this item, to join it to those before so that USING merges the same columns.
+    fn join(&self, item: &FromItem) -> (String, &str) {
+        let (source, end) = (self.source(), item.span.end);
+        let words = ["lateral", "only", "join", "outer", "inner", "left", "right", "full", "natural"];
+        let before = span(
+            (0..item.span.start).rev().find(|at| !source.is_any(*at, &words)).map_or(0, |at| at + 1),
+            item.span.start,
+        );
+        let (joins, natural) = (source.has(before, &["join"]), source.has(before, &["natural"]));
+        let using = match source.next(end + 1) {
+            _ if !joins || !source.is(end, "using") => "",
+            close => source.text(span(end, if source.is(close, "as") { close + 2 } else { close })),
+        };
+        let side = ["RIGHT", "FULL"].into_iter().find(|side| source.has(before, &[side])).unwrap_or("LEFT");
+        let join = match (joins, natural) {
+            (false, _) => ",".into(),
+            (_, true) => format!(" NATURAL {side} JOIN"),
+            _ if using.is_empty() => " CROSS JOIN".into(),
+            _ => format!(" {side} JOIN"),
+        };
+        (join, using)
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::{
     capture::{Change, Effect, Row, Statement, Watch, targets},
-    dialect::{Dialect, Form, Query, Result, Value},
+    dialect::{Dialect, Form, Query, Result, Value, breaks_constraint, refusal},
     schema::{DELETE, INSERT, Site, Table, UPDATE},
 };
 
@@ -38,7 +38,11 @@ pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> R
         }
     }
     site.wire.script(create).await?;
-    site.wire.run(Query::new(Form::Answer, statement.plan.source.original())).await?;
+    if let Err(error) = site.wire.run(Query::new(Form::Answer, statement.plan.source.original())).await {
+        let kept = breaks_constraint(&error) && site.wire.script("SELECT changes()").await?[0][0].int() > 0;
+        let why = format!("it failed under FAIL, which would keep its earlier rows ({error}); use ABORT");
+        return Err(if kept { refusal(why) } else { error });
+    }
     // A row can be logged as met, as changed, and by its new key.
     let most = site.limits.map_or(usize::MAX, |limits| limits.rows).min(u32::MAX as usize) * 4;
     let limits = site.limits.map(|limits| crate::Limits { rows: usize::MAX, ..limits });

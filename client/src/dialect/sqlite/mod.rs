@@ -25,6 +25,7 @@ const SYNTAX: Syntax = Syntax {
     begin_phase_two: "PRAGMA foreign_keys = OFF; BEGIN IMMEDIATE",
     limit_idle: "",
     unlimit_idle: "",
+    brief_waits: ["", ""],
     for_update: "",
     on_conflict_skip: "ON CONFLICT DO NOTHING",
     text: "text",
@@ -32,10 +33,12 @@ const SYNTAX: Syntax = Syntax {
     // An insert into such a table leaves the caller's last_insert_rowid() alone.
     table_options: " WITHOUT ROWID",
     random_id: "lower(hex(randomblob(16)))",
+    code_version: "",
     read_only: ["PRAGMA query_only = ON", "PRAGMA query_only = OFF"],
     describe: "SELECT file, '', file, '', NOT query_only, foreign_keys,
         iif(encoding = 'UTF-8', '', 'Rescind needs a SQLite database whose encoding is UTF-8')
         FROM pragma_database_list, pragma_query_only, pragma_foreign_keys, pragma_encoding WHERE name = 'main'",
+    view: "",
     tables: "SELECT NULL, name FROM pragma_table_list
         WHERE schema = 'main' AND type IN ('table', 'virtual') AND name NOT GLOB 'sqlite_*' ORDER BY name",
 };
