@@ -32,6 +32,8 @@ pub(crate) struct Syntax {
     pub unlimit_idle: &'static str,
     /// Makes a group's statements fail after a brief wait for a row, and what then goes before its end.
     pub brief_waits: [&'static str; 2],
+    /// Cuts that wait short once the group holds rows, where its queries can't say NOWAIT.
+    pub briefer_waits: &'static str,
     pub for_update: &'static str,
     /// Ends an INSERT so that it waits for a row with its key, and then leaves that row be.
     pub on_conflict_skip: &'static str,

@@ -19,7 +19,7 @@ use crate::{
     Database, Error, ErrorKind,
     branch::{Branch, Wait},
     capture::Outcome,
-    dialect::{Bound, Item, Result},
+    dialect::{Bound, Form, Item, Query, Result, Wire},
     sql::Plan,
 };
 
@@ -175,7 +175,11 @@ impl<DB: Database> Group<DB> {
         gatherer.note_trip(began.elapsed());
 
         let (mut place, count) = (0, self.members.len());
+        let mut hurry = Some(local.syntax().briefer_waits).filter(|script| !script.is_empty());
         while let Some(member) = self.members.get_mut(place) {
+            if let Some(script) = hurry.take_if(|_| place > 0) {
+                line.run(Query::new(Form::Script, script)).await.map_err(|_| Setback::Everyone)?;
+            }
             (line.caller, local.state.branch) = (Some(member.query.clone()), member.branch.take());
             let once = Attempts::new(local, line, &member.plan, &standing).once(place == 0);
             let outcome = OWN_STATEMENT.scope(member.own, once).instrument(member.span.clone()).await;

@@ -101,8 +101,8 @@ impl WrapOptions {
         self
     }
 
-    /// Checks a table for migrations only this often, not in every local transaction. It saves MySQL a costly
-    /// round trip. In return, no write may run for this long after a migration of its table.
+    /// Checks a table for migrations only this often, not in every local transaction. It spares MariaDB a costly
+    /// read of its catalog. In return, no write may run for this long after a migration of its table.
     pub fn trust_schema_for(mut self, period: Duration) -> Self {
         self.trust_schema = Some(period);
         self

@@ -33,11 +33,12 @@ const SYNTAX: Syntax = Syntax {
     brief_waits: [
         "SET @rescind_rows = @@innodb_lock_wait_timeout, @rescind_tables = @@lock_wait_timeout, \
          innodb_lock_wait_timeout = 1, lock_wait_timeout = 1 \
-         /*!80000 , @rescind_time = @@max_execution_time, max_execution_time = 20 */ \
-         /*M! , @rescind_time = @@max_statement_time, max_statement_time = 0.02 */",
+         /*!80000 , @rescind_time = @@max_execution_time, max_execution_time = 200 */ \
+         /*M! , @rescind_time = @@max_statement_time, max_statement_time = 0.2 */",
         "SET innodb_lock_wait_timeout = @rescind_rows, lock_wait_timeout = @rescind_tables \
          /*!80000 , max_execution_time = @rescind_time */ /*M! , max_statement_time = @rescind_time */; ",
     ],
+    briefer_waits: "",
     for_update: " FOR UPDATE",
     on_conflict_skip: "ON DUPLICATE KEY UPDATE format = format",
     text: "varchar(190)",

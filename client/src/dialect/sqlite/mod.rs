@@ -26,6 +26,7 @@ const SYNTAX: Syntax = Syntax {
     limit_idle: "",
     unlimit_idle: "",
     brief_waits: ["", ""],
+    briefer_waits: "",
     for_update: "",
     on_conflict_skip: "ON CONFLICT DO NOTHING",
     text: "text",
