@@ -74,25 +74,38 @@ pub(crate) async fn outcome(
         };
         touched.entry(&change.table.sql).or_insert_with(|| (change.table.clone(), 0)).1 |= event;
     }
+    let mut lacking = Vec::new();
     for (table, events) in touched.into_values() {
         site.admit(&table, events, statement.undoable).await?;
+        if !table.triggers.is_empty() {
+            lacking.extend(undo::note_session(site, &table, &mut inverses).await?);
+        }
     }
-    if statement.undoable && changes.iter().chain(&moved).any(|change| change.resisted_by().is_some()) {
-        undo::rehearse(site, &changes.iter().chain(&moved).collect::<Vec<_>>(), &inverses).await?;
+    let all = || changes.iter().chain(&moved).filter(|_| statement.undoable);
+    let mut doubted = BTreeMap::new();
+    doubted.extend(
+        all().filter_map(|change| Some((&change.table.sql, (&*change.table, change.doubted_by(&lacking)?)))),
+    );
+    if !doubted.is_empty() {
+        let (doubted, all): (Vec<_>, Vec<_>) = (doubted.into_values().collect(), all().collect());
+        undo::rehearse(site, &doubted, &all, &inverses).await?;
     }
     Ok(Outcome { locks: locks.sets, inverses })
 }
 
 impl Change {
     /// A trigger that may keep its undo from being exact.
-    pub fn resisted_by(&self) -> Option<&Trigger> {
+    fn resisted_by(&self) -> Option<&Trigger> {
         self.table.triggers.iter().find(|trigger| trigger.row.resists != 0)?;
-        let undo = match verb(self) {
-            Verb::Delete => DELETE,
-            Verb::Update => UPDATE,
-            Verb::Insert => INSERT,
+        self.table.resisting(verb(self).event(), &self.changed())
+    }
+
+    /// Or one that the write itself did not fire, and that lacks its session's values.
+    fn doubted_by(&self, lacking: &[u32]) -> Option<&Trigger> {
+        let lacks = |trigger: &&Trigger| {
+            lacking.contains(&trigger.version) && trigger.events & verb(self).event() & !UPDATE != 0
         };
-        self.table.resisting(undo, &self.changed())
+        self.resisted_by().or_else(|| self.table.triggers.iter().find(lacks))
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 use super::{Catalog, Finding, Routine, Site};
 use crate::{
     dialect::{Result, Value, Wire, has_code},
-    sql::{By, Call, Calls},
+    sql::{Body, By, Call, Calls},
 };
 
 const VERSION_LASTS: Duration = Duration::from_secs(5);
@@ -22,6 +22,8 @@ const MAX_VERDICTS: usize = 50_000;
 #[derive(Default)]
 pub(super) struct Verdicts {
     by_form: HashMap<u64, Trust>,
+    /// The session's variables that a form's functions read.
+    sessions: HashMap<u64, Vec<String>>,
     version: Vec<Vec<Value>>,
     version_read: Option<Instant>,
 }
@@ -48,6 +50,12 @@ impl Catalog {
         }
     }
 
+    /// The session's variables that a body reads, with those of its functions once they have been judged.
+    pub fn session_of(&self, body: &Body) -> Vec<String> {
+        let called = self.harmless.read().sessions.get(&body.calls.form).cloned();
+        called.into_iter().flatten().chain(body.session.iter().cloned()).collect()
+    }
+
     /// A statement with these calls has worked, so those that the catalog lacks are the database's own.
     pub fn note_working(&self, calls: &Calls) {
         if !calls.list.is_empty() && self.harmless.read().by_form.get(&calls.form) == Some(&Trust::Unproven) {
@@ -64,6 +72,7 @@ impl Site<'_> {
             return Ok(None);
         }
         let version = self.code_version().await?;
+        let mut session = Vec::new();
         let declared = |name: &str| catalog.options.function_is_harmless(name);
         let (mut seen, mut pending, mut verdicts) = (HashSet::new(), vec![calls.clone()], Vec::new());
         loop {
@@ -103,12 +112,15 @@ impl Site<'_> {
                     )));
                 }
                 pending.push(body.calls);
+                session.extend(body.session);
             }
         }
         let mut known = catalog.harmless.write();
-        if known.by_form.len() > MAX_VERDICTS {
+        if known.by_form.len().max(known.sessions.len()) > MAX_VERDICTS {
             known.by_form.clear();
+            known.sessions.clear();
         }
+        known.sessions.extend((!session.is_empty()).then_some((calls.form, session)));
         if known.version == version {
             known.by_form.extend(verdicts);
         }

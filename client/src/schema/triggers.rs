@@ -15,7 +15,7 @@ pub(crate) struct Trigger {
     /// A hash of its definition, by which an undo knows the triggers that its write has admitted.
     pub version: u32,
     pub events: Events,
-    /// It is declared harmless, so all that is kept of it is which columns it stamps.
+    /// It is declared harmless, so all that is kept of it is what it stamps and what it reads of its session.
     pub declared: bool,
     pub body: Body,
     pub row: RowEffects,
@@ -46,7 +46,17 @@ impl Table {
         if trigger.declared {
             let settings =
                 trigger.row.settings.into_iter().map(|one| Setting { stamp: true, ..one }).collect();
-            (trigger.body, trigger.row) = (Body::default(), RowEffects { settings, ..RowEffects::default() });
+            trigger.body = Body { session: trigger.body.session, ..Body::default() };
+            trigger.row = RowEffects { settings, ..RowEffects::default() };
+        }
+        // Until an UPDATE corrects it, what it gives a returning row may collide with another, unless it is drawn anew.
+        let indexed = |one: &Setting| {
+            let column = self.column(&one.column);
+            one.events & INSERT != 0
+                && self.entries.iter().any(|entry| column.is_some_and(|at| entry.columns.contains(&at)))
+        };
+        if !trigger.declared && !trigger.row.draws && trigger.row.settings.iter().any(indexed) {
+            trigger.row.resists |= INSERT;
         }
         self.triggers.push(trigger);
     }

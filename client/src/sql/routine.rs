@@ -20,6 +20,8 @@ pub(crate) struct Body {
     /// It may end the statement with an error.
     pub raises: bool,
     pub calls: Calls,
+    /// The session's variables that it reads.
+    pub session: Vec<String>,
 }
 
 impl Body {
@@ -33,7 +35,32 @@ impl Body {
     }
 
     pub fn within(source: &Source, text: Span) -> Self {
-        Self { harm: harm(source, text), raises: raises(source, text), calls: Calls::within(source, text) }
+        let variable = |at: usize| {
+            let of_setting = source.is(at.wrapping_sub(1), "(")
+                && source.token(at.wrapping_sub(2)).eq_ignore_ascii_case("current_setting");
+            let name = if of_setting { source.token(at).trim_matches('\'') } else { source.token(at) };
+            is_session_variable(source.flavor, name).then(|| name.to_owned())
+        };
+        let session = text.all().filter_map(variable).collect();
+        Self {
+            harm: harm(source, text),
+            raises: raises(source, text),
+            calls: Calls::within(source, text),
+            session,
+        }
+    }
+}
+
+/// An application's own, as `app.user` or `@user`, and no setting of the server's.
+pub(crate) fn is_session_variable(flavor: Flavor, name: &str) -> bool {
+    let is_word = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    match flavor {
+        Flavor::Postgres => name.contains('.') && name.split('.').all(is_word),
+        Flavor::MySql => name.strip_prefix('@').is_some_and(is_word),
+        Flavor::Sqlite => false,
     }
 }
 

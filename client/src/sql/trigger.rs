@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{
-    Write,
+    CLOCK, Write,
     reads::{Reads, Scope},
     routine::{WRITES_ROWS, harm, raises},
     tokens::{Flavor, Source, Span, span},
@@ -33,6 +33,8 @@ pub(crate) struct RowEffects {
     pub resists: Events,
     /// In lower case. `*` is the whole row.
     pub inputs: BTreeSet<String>,
+    /// It draws from a sequence, or from chance.
+    pub draws: bool,
 }
 
 /// A branch of IF or CASE, or a loop.
@@ -129,9 +131,8 @@ impl RowEffects {
 
 impl<'a> Reader<'a> {
     fn new(source: &'a Source, before_row: bool) -> Self {
-        let copies = source.whole().all().filter(|at| {
-            source.is_any(at + 1, &[":=", "="]) && source.is(at + 2, "new") && source.is(at + 3, ";")
-        });
+        let copies =
+            source.whole().all().filter(|at| source.is_any(at + 1, &[":=", "="]) && is_a_row(source, at + 2));
         let rows = copies.filter_map(|at| source.name(at)).chain(["new".into()]).collect();
         Self {
             scope: Scope { source, rows, variables: HashMap::new(), bare: false },
@@ -149,6 +150,7 @@ impl<'a> Reader<'a> {
             *resists |= stamps.fold(rewrite.events, |events, stamp| events & !stamp.events);
         }
         inputs.extend(self.conditions.columns().cloned());
+        self.found.draws = self.scope.source.is_random(self.scope.source.whole());
         self.found
     }
 
@@ -291,7 +293,12 @@ impl<'a> Reader<'a> {
                 .new
                 .extend((path.len() > 2 || self.scope.source.is(end, "[")).then(|| column.to_lowercase()));
             self.set_from(column.clone(), value, reads);
-        } else if !(value.len() == 1 && self.scope.is_row(value.start)) {
+        } else if self.before_row && value.len() == 1 && self.scope.source.is(value.start, "old") {
+            self.found.resists |= self.block().events & !DELETE;
+        } else if self.before_row
+            && !is_a_row(self.scope.source, value.start)
+            && !(value.len() == 1 && self.scope.is_row(value.start))
+        {
             self.found.harm = Some("replaces its whole row");
         }
     }
@@ -316,9 +323,18 @@ impl<'a> Reader<'a> {
             && (given || had)
             && reads.columns().all(|column| *column == own)
             && !source.has(value, &["case", "greatest", "least", "max", "min", "*"]);
+        // A clock that only picks the branch stamps nothing.
+        let is_result = |at: &usize| {
+            (value.start..*at)
+                .rfind(|at| source.is_any(*at, &["when", "then"]))
+                .is_none_or(|at| source.is(at, "then"))
+        };
+        let picks = source.has(value, CLOCK)
+            && !value.all().filter(|at| source.is_any(*at, CLOCK)).any(|at| is_result(&at));
+        let passes_on = given && (had || falls_back || source.has(value, &["if", "iif"]));
         let stamp = !tests_given
             && (counts
-                || (reads.clock && !(given && falls_back))
+                || (reads.clock && !picks && !passes_on)
                 || (reads.occasion && !given && (!had || falls_back))
                 || (!self.is_conditional() && !given && reads.old.is_empty()));
         if !stamp {
@@ -356,6 +372,12 @@ impl<'a> Reader<'a> {
             block.events &= if conditional { ALL } else { !events };
         }
     }
+}
+
+/// Whether the rest of the statement is `NEW`, or `coalesce(NEW, OLD)`.
+fn is_a_row(source: &Source, at: usize) -> bool {
+    let says = |words: &[&str]| words.iter().enumerate().all(|(place, word)| source.is(at + place, word));
+    says(&["new", ";"]) || says(&["coalesce", "(", "new", ",", "old", ")", ";"])
 }
 
 /// The events for which a condition such as `TG_OP = 'INSERT'` holds, if it reads nothing else.

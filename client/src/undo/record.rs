@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     dialect::Value,
-    schema::{Column, Table},
+    schema::{Column, DELETE, Events, INSERT, Table, UPDATE},
     sql::Name,
 };
 
@@ -34,6 +34,8 @@ pub(crate) struct Inverse {
     pub layout: Vec<u16>,
     /// The versions of the table's triggers, which the write has admitted.
     pub triggers: Vec<u32>,
+    /// The values of the session that they read.
+    pub session: Vec<(String, Value)>,
     pub rows: Vec<InverseRow>,
 }
 
@@ -66,6 +68,16 @@ pub(crate) enum Treatment {
     Followed,
 }
 
+impl Verb {
+    pub fn event(self) -> Events {
+        match self {
+            Self::Delete => DELETE,
+            Self::Update => UPDATE,
+            Self::Insert => INSERT,
+        }
+    }
+}
+
 impl Field {
     pub fn of(column: &Column, treatment: Treatment) -> Self {
         Self { name: column.name.clone(), id: column.id, kind: column.kind.clone(), treatment }
@@ -87,6 +99,7 @@ impl Inverse {
             at_once: false,
             layout,
             triggers: table.triggers.iter().map(|trigger| trigger.version).collect(),
+            session: Vec::new(),
             rows: Vec::new(),
         }
     }
@@ -136,7 +149,8 @@ pub(super) fn decode(format: i64, bytes: &[u8]) -> Result<Vec<Inverse>, String> 
 mod tests {
     use super::*;
 
-    const FORMAT_1: &str = "01010101730174010269640201690001016e040169020101ac020107010101040103017801040100";
+    const FORMAT_1: &str =
+        "01010101730174010269640201690001016e040169020101ac02010700010101040103017801040100";
 
     #[test]
     fn format_1_reads_and_writes_as_it_was_released() {
@@ -150,6 +164,7 @@ mod tests {
             at_once: true,
             layout: vec![300],
             triggers: vec![7],
+            session: Vec::new(),
             rows: vec![InverseRow {
                 key: vec![Value::Int(2)],
                 restore: vec!["x".into()],

@@ -1,6 +1,6 @@
 //! Tries an undo at once, and takes it back, where a trigger could keep it from being exact.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use super::{
     Inverse,
@@ -11,7 +11,7 @@ use super::{
 use crate::{
     capture::{Change, Lookup, Row},
     dialect::Result,
-    schema::{INSERT, Site, Table, UPDATE},
+    schema::{INSERT, Site, Table, Trigger, UPDATE},
     sql::Flavor,
 };
 
@@ -33,20 +33,14 @@ fn brackets(flavor: Flavor) -> [&'static str; 2] {
     }
 }
 
-/// Refuses the statement unless its inverses bring back the changed rows, stamps aside.
-pub(crate) async fn rehearse(site: &mut Site<'_>, changes: &[&Change], inverses: &[Inverse]) -> Result<()> {
-    let mut tables: Vec<&Arc<Table>> = Vec::new();
-    let mut refusal = None;
-    for change in changes {
-        if let Some(trigger) =
-            change.resisted_by().filter(|_| tables.iter().all(|one| one.name != change.table.name))
-        {
-            tables.push(&change.table);
-            let finding = trigger.finding(&change.table, "would keep the undo from restoring the old row");
-            refusal.get_or_insert(finding.refusal(Some(&change.table)));
-        }
-    }
-    let Some(refusal) = refusal else { return Ok(()) };
+/// Refuses the statement unless its inverses bring back the rows of the `doubted` tables, stamps aside.
+pub(crate) async fn rehearse(
+    site: &mut Site<'_>,
+    doubted: &[(&Table, &Trigger)],
+    changes: &[&Change],
+    inverses: &[Inverse],
+) -> Result<()> {
+    let tables: Vec<_> = doubted.iter().map(|(table, _)| *table).collect();
     let flavor = site.dialect().flavor();
     // Only PostgreSQL undoes with foreign keys on, and so needs the other tables' rows.
     let needed = |inverse: &&Inverse| {
@@ -65,7 +59,9 @@ pub(crate) async fn rehearse(site: &mut Site<'_>, changes: &[&Change], inverses:
     let closed = site.wire.script(format!("{close} {back}")).await;
     let exact = exact?;
     closed?;
-    if exact { Ok(()) } else { Err(refusal) }
+    let (table, trigger) = doubted[0];
+    let finding = || trigger.finding(table, "would keep the undo from restoring the old row");
+    if exact { Ok(()) } else { Err(finding().refusal(Some(table))) }
 }
 
 /// Whether each statement found all its rows.
@@ -88,7 +84,7 @@ async fn undo(site: &mut Site<'_>, changes: &[&Change], inverses: Vec<Inverse>) 
     Ok(true)
 }
 
-async fn is_restored(site: &mut Site<'_>, tables: &[&Arc<Table>], changes: &[&Change]) -> Result<bool> {
+async fn is_restored(site: &mut Site<'_>, tables: &[&Table], changes: &[&Change]) -> Result<bool> {
     for table in tables {
         let own = changes.iter().filter(|change| change.table.name == table.name);
         let wanted: Vec<_> =

@@ -50,6 +50,7 @@ impl Report {
                 at_once: false,
                 layout: Vec::new(),
                 triggers: Vec::new(),
+                session: Vec::new(),
                 rows,
             };
             self.rows.push((index, one, sighting));

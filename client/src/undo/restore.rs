@@ -12,11 +12,12 @@ use super::{
     orphans::Suspects,
     report::{Report, Sighting},
     sequence::Group,
+    session::adopt_session,
 };
 use crate::{
     capture::{Key, Row},
     dialect::{Value, breaks_constraint, database_error, has_code},
-    schema::{DELETE, INSERT, Rule, Site, Table, UPDATE},
+    schema::{INSERT, Rule, Site, Table, UPDATE},
     sql::Flavor,
 };
 
@@ -90,6 +91,7 @@ impl Restorer<'_, '_> {
         }
         for due in &ready {
             self.mind_foreign_keys(due, &ready).await?;
+            adopt_session(self.site, &due.inverse).await?;
         }
         for Due { index, work, .. } in &mut ready {
             work.retain(|(_, row, _)| !self.blocked.contains_key(&(*index, *row)));
@@ -125,11 +127,7 @@ impl Restorer<'_, '_> {
             let why = "is in a table, or under a key, that no longer exists";
             return self.block_all(index, &inverse, why).map(|()| None);
         };
-        let event = match inverse.verb {
-            Verb::Delete => DELETE,
-            Verb::Update => UPDATE,
-            Verb::Insert => INSERT,
-        };
+        let event = inverse.verb.event();
         for new in table
             .triggers
             .iter()
@@ -333,7 +331,8 @@ impl Restorer<'_, '_> {
 
 /// Trying again would not help: a constraint, a value that does not fit, or a trigger's own error.
 pub(super) fn is_conflict(error: &sqlx::Error) -> bool {
-    breaks_constraint(error) || has_code(error, &["22", "P0", "45", "42846", "01000", "XX000", "1811"])
+    breaks_constraint(error)
+        || has_code(error, &["22", "P0", "45", "42704", "42846", "01000", "XX000", "1811"])
 }
 
 pub(super) fn constraint(error: &sqlx::Error) -> String {

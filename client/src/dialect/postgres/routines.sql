@@ -6,7 +6,7 @@ WITH leads (name, function) AS (
   UNION ALL SELECT proname, unnest(ARRAY[aggtransfn, aggfinalfn, aggmtransfn, aggminvtransfn, aggmfinalfn])::oid
     FROM pg_proc JOIN pg_aggregate ON aggfnoid = oid WHERE proname = ANY (:names) AND oid >= 16384
   UNION ALL SELECT NULL, oid FROM pg_proc WHERE proname = ANY (:names)
-    AND (oid >= 16384 OR proname ~ '^(lo_(creat|put|unlink|import|from|trunc)|lowrite)')
+    AND (oid >= 16384 OR proname ~ '^(lo_(creat|put|unlink|import|from|trunc)|lowrite|(query|cursor)_to_xml)')
   UNION ALL SELECT NULL, oid FROM pg_proc WHERE proname = ANY (:attributes) AND oid >= 16384
     AND pronargs - pronargdefaults <= 1 AND (SELECT typtype IN ('c', 'd', 'p') FROM pg_type WHERE oid = proargtypes[0])
 )

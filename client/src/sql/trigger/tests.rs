@@ -29,6 +29,7 @@ fn a_stamp_owes_nothing_to_its_columns_value() {
         "new.c := least(new.c, cap())",
         "new.c := coalesce(new.c, now())",
         "new.c[1] := 5",
+        "new.c := case when new.a < now() then 0 else new.c end",
         "v := old.c; new.c := v",
         "select greatest(old.c, 1) into new.c",
         "if new.c is null then new.c := gen_random_uuid(); end if",
