@@ -63,7 +63,7 @@ async fn each_member_gets_its_own_answer<DB: Db>(engine: Engine) {
             _ => add(id, 1),
         };
         let work = execute(&service.pool, &sql);
-        let answer = if id % 2 == 0 { work.await } else { service.rescind.transaction("member", work).await };
+        let answer = if id.is_multiple_of(2) { work.await } else { service.rescind.transaction("member", work).await };
         answer.map_err(|error| error.kind())
     };
     for (id, answer) in (1..).zip(join_all((1..=ROWS).map(run)).await) {
@@ -127,7 +127,7 @@ async fn a_shared_counter_never_oversells<DB: Db>(engine: Engine) {
         let one = service.rescind.begin("buyer").await.unwrap();
         let take = "update account set balance = balance - 4 where id = 1 and balance >= 4";
         let taken = one.scope(execute(&service.pool, take)).await.unwrap();
-        let pays = buyer % 4 != 0;
+        let pays = !buyer.is_multiple_of(4);
         if pays { one.commit().await } else { one.rollback().await }.unwrap();
         taken * u64::from(pays)
     };
