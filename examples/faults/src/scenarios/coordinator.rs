@@ -1,15 +1,19 @@
-//! Faults of the cluster, under two open transfers: one that will commit, and one that will roll back.
+//! Faults of the cluster, under transfers that are open.
 
-use std::time::Instant;
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use rescind_tests::{Cluster, eventually};
 
 use crate::{
+    book::{self, Entry},
     relay::{Flow, Relay},
     say,
     service::Told,
-    stage::Stage,
+    stage::{Stage, credit, debit},
 };
 
 #[derive(Clone, Copy)]
@@ -93,4 +97,44 @@ pub async fn all_killed(urls: [String; 2]) -> Result<()> {
     undone.rollback().await?;
     say!("restarted them; one open transfer committed, and the other rolled back");
     stage.reckon([(1, Told::Committed), (2, Told::RolledBack), (3, Told::Committed)]).await.map(drop)
+}
+
+pub async fn rolling_restart(urls: [String; 2]) -> Result<()> {
+    let mut stage = Stage::new(urls, 3).await?;
+    let west = book::open(&stage.rescind, &stage.urls[1]).await?;
+    let (is_done, longest) = (Cell::new(false), Cell::new(Duration::ZERO));
+    let Stage { cluster, rescind, east, .. } = &mut stage;
+    let restarts = async {
+        for _ in 0..3 {
+            let leader = cluster.leader().await;
+            let stops = |cluster: &Cluster| cluster.log(leader).matches("stopped\n").count();
+            let stops_before = stops(cluster);
+            cluster.signal(leader, "TERM");
+            eventually("it stops", async || stops(cluster) > stops_before).await;
+            cluster.restart(leader).await;
+            say!("stopped node {}, the leader, with SIGTERM, and started it again", leader + 1);
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        is_done.set(true);
+        anyhow::Ok(())
+    };
+    let traffic = async {
+        let mut told = Vec::new();
+        while !is_done.get() {
+            let (transfer, began) = (told.len() as i64, Instant::now());
+            let [debit, credit] =
+                [debit(transfer), credit(transfer)].map(|side| Entry { account: 1, ..side });
+            let post = async {
+                east.post(debit).await?;
+                west.post(credit).await
+            };
+            rescind.transaction("transfer", post).await?;
+            longest.set(longest.get().max(began.elapsed()));
+            told.push((transfer, Told::Committed));
+        }
+        Ok(told)
+    };
+    let ((), told) = tokio::try_join!(restarts, traffic)?;
+    say!("{} transfers ran meanwhile; none failed, and the slowest took {:.2?}", told.len(), longest.get());
+    stage.reckon(told).await.map(drop)
 }

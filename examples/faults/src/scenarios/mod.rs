@@ -90,6 +90,11 @@ pub fn all() -> Vec<Scenario> {
             coordinator::leader(urls, LeaderFault::CutOff)
         }),
         scenario("all-nodes-killed", "every node dies at once, and restarts", coordinator::all_killed),
+        scenario(
+            "rolling-restart",
+            "each leader in turn is restarted under traffic",
+            coordinator::rolling_restart,
+        ),
         scenario("database-down", "a database is out of reach during a rollback", databases::down),
         scenario(
             "outside-write",
