@@ -161,25 +161,22 @@ impl Chores {
     }
 
     pub async fn row_locks(&self) -> Result<RowLocks> {
-        let Home { store, attachment, rescind, .. } = &*self.home;
+        let Home { store, rescind, .. } = &*self.home;
         let standing = store.standing().await?;
         self.home.attached(&standing).await?;
-        let cluster = attachment.ready().await?;
+
         let table =
             store.site(&mut *self.spare.line(), &mut Vec::new(), &standing).cached(&self.table.name).await?;
         let keyless = || Error::new(ErrorKind::Config, format!("{} has lost its primary key", table.label));
         let sql = table.lock_sql().ok_or_else(keyless)?;
-        let (rescind, home, database) = (rescind.clone(), self.home.clone(), standing.id.clone());
-        Ok(RowLocks { rescind, home, database, cluster, table, sql })
+        Ok(RowLocks { rescind: rescind.clone(), database: standing.id.clone(), table, sql })
     }
 }
 
 /// Tells which of a table's rows hold an undecided write.
 pub(crate) struct RowLocks {
     rescind: Rescind,
-    home: Arc<Home>,
     database: Arc<str>,
-    cluster: u64,
     table: Arc<Table>,
     /// What to select for [`Self::of`].
     pub sql: String,
@@ -195,10 +192,7 @@ impl RowLocks {
     pub async fn held(&self, locks: Vec<u64>) -> Result<HashSet<u64>> {
         let held =
             Branch::alone(&self.rescind, &self.database).check(self.table.reading_locks(locks)).await?;
-        if self.home.attachment.ready().await? != self.cluster {
-            // The new cluster may have answered before it heard of the old one's undo records.
-            return Err(Error::new(ErrorKind::Unavailable, "the coordinator's cluster was replaced").into());
-        }
+
         Ok(held.into_iter().collect())
     }
 
