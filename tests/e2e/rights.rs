@@ -14,7 +14,7 @@ on_every_server!(
 );
 on_engines!([postgres newest_postgres] row_level_security_is_refused_where_it_applies, rights_on_some_columns);
 
-on_engines!([mariadb mysql] a_view_counts_though_its_text_is_hidden, a_cascade_into_a_hidden_database_is_refused);
+on_engines!([mariadb mysql] a_view_counts_though_its_text_is_hidden, a_function_counts_though_only_its_caller_is_seen, a_cascade_into_a_hidden_database_is_refused);
 
 /// Makes a role with these grants and the use of Rescind's tables, and returns its URL.
 async fn role(stage: &mut Stage, grants: &[&str]) -> String {
@@ -99,6 +99,22 @@ async fn a_view_counts_though_its_text_is_hidden(engine: Engine) {
     stage.assert_refused(&mut shell, "select n from writing", &["writing", "writes"]).await;
     shell.op("local_begin").await;
     assert_eq!(shell.sql("select n from reading").await.rows, [[json!(60)]]);
+}
+
+async fn a_function_counts_though_only_its_caller_is_seen(engine: Engine) {
+    let code = [
+        "create table audit (qty integer)",
+        "create function logged(n integer) returns integer deterministic begin insert into audit values (n); return n; end",
+        "create view writing as select logged(1) as n",
+        "create trigger note before insert on item for each row set new.qty = logged(new.qty)",
+        "create trigger tidy before update on item for each row set new.sku = lower(trim(new.sku))",
+    ];
+    let mut stage = Stage::with_items(engine, &code).await;
+    let url = role(&mut stage, &["select, show view on writing", "all on item"]).await;
+    let mut shell = stage.shell_on(&url, &[]).await;
+    stage.assert_refused(&mut shell, "select n from writing", &["writing", "writes"]).await;
+    stage.assert_refused(&mut shell, "insert into item values (4, 'cam', 1)", &["note", "function"]).await;
+    stage.assert_undone(&mut shell, "update item set sku = ' CAM'").await;
 }
 
 async fn a_cascade_into_a_hidden_database_is_refused(engine: Engine) {

@@ -73,6 +73,7 @@ impl Site<'_> {
         }
         let version = self.code_version().await?;
         let mut session = Vec::new();
+        let judged = catalog.harmless.read().by_form.contains_key(&calls.form);
         let declared = |name: &str| catalog.options.function_is_harmless(name);
         let (mut seen, mut pending, mut verdicts) = (HashSet::new(), vec![calls.clone()], Vec::new());
         loop {
@@ -95,9 +96,12 @@ impl Site<'_> {
                 verdicts.push((inner.form, if defined { Trust::Defined(Instant::now()) } else { built_in }));
             }
             for Routine { name, mut body, probe } in routines {
-                if let Some(probe) = probe {
+                // Where the text can be read, it is the judge of a declared function, and of later uses.
+                let suffices = body.harm.is_none()
+                    && (judged || body.calls.list.iter().any(|call| declared(&call.name)));
+                if let Some(probe) = probe.filter(|_| !suffices) {
                     body.harm =
-                        self.writes_when_probed(probe).await?.then_some("hides a function that writes");
+                        self.writes_when_probed(probe).await?.then_some("calls a function that writes");
                 }
                 if let Some(harm) = body.harm.or((strict && body.raises).then_some("may raise an error")) {
                     let remedy = format!(

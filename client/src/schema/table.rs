@@ -253,7 +253,7 @@ impl Rule {
 pub(crate) struct Routine {
     pub name: String,
     pub body: Body,
-    /// For a view whose text is hidden: a script that fails as read-only if it writes, and one that ends that.
+    /// For a view that may hide code from the role: a script that fails as read-only if it writes, and one that ends that.
     pub probe: Option<[String; 2]>,
 }
 

@@ -85,7 +85,8 @@ fn relations(source: &Source, at: usize, end: usize) -> Vec<FromItem> {
     from_items(source, span(at + 1, source.find(span(at + 1, end), &ends)))
 }
 
-pub(super) fn function(source: &Source, at: usize) -> Option<Call> {
+/// The function that this token calls.
+pub(crate) fn function(source: &Source, at: usize) -> Option<Call> {
     source.is(at + 1, "(").then_some(())?;
     let qualified = source.is(at.wrapping_sub(1), ".");
     let before = at.wrapping_sub(if qualified { 3 } else { 1 });

@@ -19,7 +19,7 @@ mod tokens;
 mod trigger;
 mod write;
 
-pub(crate) use calls::{By, Call, Calls};
+pub(crate) use calls::{By, Call, Calls, function};
 pub(crate) use counter::{CounterUse, Direction, counter_use};
 pub(crate) use expr::{CLOCK, Depends};
 pub(crate) use from::{FromItem, Name, Origin, With};

@@ -1,6 +1,11 @@
 //! Reads MySQL's and MariaDB's catalog.
 
-use super::{grants, hidden::has_hidden_children, literal, values::Type};
+use super::{
+    grants,
+    hidden::{calls_hidden_function, has_hidden_children},
+    literal,
+    values::Type,
+};
 use crate::{
     dialect::{Result, Value, Wire},
     schema::{
@@ -127,11 +132,15 @@ pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Tabl
     table.note_generated_in(&definition);
     for row in wire.script(place.triggers()).await? {
         let events = row[1].text().split(',').map(event_named).sum();
-        let effects = RowEffects::read(MySql, &row[2].text(), None, false);
-        table.add_trigger(
-            Trigger::new(row[0].text(), events, &row[2].text(), body(&row[2]), effects),
-            &site.catalog.options,
-        );
+        let (text, mut body) = (row[2].text(), body(&row[2]));
+        if body.harm.is_none()
+            && !holds("EXECUTE")
+            && calls_hidden_function(wire, &text, &site.catalog.options).await?
+        {
+            body.harm = Some("calls a function that can't be read by this role");
+        }
+        let effects = RowEffects::read(MySql, &text, None, false);
+        table.add_trigger(Trigger::new(row[0].text(), events, &text, body, effects), &site.catalog.options);
     }
     // No table has an empty name, so this finds only the rights on the whole database.
     let sees_all_of =
@@ -376,8 +385,8 @@ pub(super) async fn routines(wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<
          SELECT table_name, view_definition, table_schema FROM information_schema.views WHERE {views}"
     );
     let routine = |row: &Vec<Value>| {
-        // Without SHOW VIEW a view's text is empty. But opening it opens the tables that its functions write.
-        let probe = (row[1].bytes().is_empty() && !row[2].is_null()).then(|| {
+        // A view's text, or what that names, may be hidden. But opening it opens the tables that its functions write.
+        let probe = (!row[2].is_null()).then(|| {
             let view = Name { schema: Some(row[2].text()), table: row[0].text() }.quoted(MySql);
             let probe = format!(
                 "SET lock_wait_timeout = 10; START TRANSACTION READ ONLY; SELECT 1 FROM {view} WHERE FALSE"

@@ -1,16 +1,20 @@
-//! Detects foreign keys from databases that the role can't see.
+//! Detects what the catalog hides from a role: a trigger's functions, and foreign keys from other databases.
 //!
 //! MariaDB, and MySQL since 9.6, open every table that a write may cascade to before they look at any row. So a
 //! write to no row shows, in the session's counters, whether it reaches more tables than the catalog admits.
 
 use std::collections::HashSet;
 
+use sqlx::mysql::MySqlDatabaseError;
+
 use crate::{
+    WrapOptions,
     dialect::{Result, Value, Wire, database_error, has_code},
     schema::{Rule, Table},
-    sql::{Body, Flavor::MySql},
+    sql::{Body, Flavor::MySql, Name, Source, function},
 };
 
+const EXECUTE_DENIED: u16 = 1370;
 /// Foreign keys that form a circle have no end of paths.
 const MOST_OPENED: usize = 1000;
 
@@ -26,6 +30,38 @@ struct Key {
     parent: String,
     on_delete: Rule,
     on_update: Rule,
+}
+
+/// A trigger runs as its definer, so it may call a function that the role can neither run nor see.
+/// Unlike one that is built in, the role can't even prepare a call to that.
+pub(super) async fn calls_hidden_function(
+    wire: &mut dyn Wire,
+    body: &str,
+    options: &WrapOptions,
+) -> Result<bool> {
+    let Ok(source) = Source::read(MySql, body) else { return Ok(false) };
+    // Words that the server would take for a function's name out of their place.
+    let called =
+        source.whole().all().filter(|at| !source.is_any(*at, &["against", "columns", "json_table", "until"]));
+    let probe = |at: usize| {
+        let call = function(&source, at).filter(|call| !options.function_is_harmless(&call.name))?;
+        let name = match call.schema {
+            Some(_) => Name { schema: call.schema, table: call.name }.quoted(MySql),
+            None => source.token(at).into(),
+        };
+        Some(format!(
+            "SELECT {name}({})",
+            vec!["NULL"; source.split(source.inside(at + 1), ",").len()].join(", ")
+        ))
+    };
+    for probe in called.filter_map(probe).collect::<HashSet<_>>() {
+        let Err(error) = wire.prepare(&probe).await else { continue };
+        let Some(answer) = database_error(&error) else { return Err(error) };
+        if answer.try_downcast_ref::<MySqlDatabaseError>().is_some_and(|own| own.number() == EXECUTE_DENIED) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 pub(super) async fn has_hidden_children(

@@ -54,7 +54,10 @@ WITH RECURSIVE own AS (
       FROM nested JOIN pg_constraint ON contypid = nested.type AND contype = 'c' WHERE nested.root = a.atttypid
       UNION ALL SELECT json_build_object('name', '', 'sql', 'numnode(value) > 0', 'path', path,
         'lapse', 'it nests an empty tsquery, which the server can''t read back')
-      FROM nested WHERE nested.root = a.atttypid AND nested.type = 'tsquery'::regtype AND path <> '{}'),
+      FROM nested WHERE nested.root = a.atttypid AND nested.type = 'tsquery'::regtype AND path <> '{}'
+      UNION ALL SELECT json_build_object('name', '', 'sql', 'cardinality(value) > 0', 'path', path,
+        'lapse', 'it holds an empty vector, which the server can''t read back')
+      FROM nested WHERE nested.root = a.atttypid AND nested.type IN ('int2vector'::regtype, 'oidvector'::regtype)),
     'range', (SELECT ARRAY[nspname, typname] FROM pg_range JOIN pg_type r ON r.oid = rngtypid
       JOIN pg_namespace s ON s.oid = r.typnamespace WHERE rngmultitypid = t.oid),
     'not_null', attnotnull AND NOT EXISTS (
