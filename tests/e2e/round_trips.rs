@@ -112,9 +112,9 @@ async fn each_kind_of_statement_costs_no_more_than_it_did<DB: Db>(engine: Engine
         (Setting::Global, &[insert], 4, 5, 2),
         (Setting::Global, &["delete from account where id = 3"], 4, 5, 2),
         (Setting::Global, &[upsert], 4, 5, 2),
-        (Setting::Global, &[locking_read], 5, 4, 2),
+        (Setting::Global, &[locking_read], 4, 4, 2),
         (Setting::Global, &[update, insert], 8, 10, 3),
-        (Setting::Held, &[locking_read, update, insert], 10, 11, 2),
+        (Setting::Held, &[locking_read, update, insert], 9, 11, 2),
     ] {
         let work = async || {
             let mut local = if setting == Setting::Held { Some(pool.begin().await?) } else { None };

@@ -6,7 +6,7 @@ use sqlx::postgres::PgPoolOptions;
 
 use crate::service::{client, execute};
 
-on_engines!([postgres newest_postgres] a_long_prepared_statement_sees_each_migration);
+on_engines!([postgres newest_postgres] a_long_prepared_statement_sees_each_migration, a_long_prepared_locking_read_follows_a_new_key);
 
 const WRITING: &str = "create or replace function on_write() returns trigger language plpgsql
     as $$ begin insert into audit values (1); return new; end $$";
@@ -45,4 +45,22 @@ async fn a_long_prepared_statement_sees_each_migration(engine: Engine) {
         assert_eq!(db.rows("select qty, (select count(*) from audit) from public.item").await, "8 0");
         pool.close().await;
     }
+}
+
+async fn a_long_prepared_locking_read_follows_a_new_key(engine: Engine) {
+    let (cluster, db) =
+        (Cluster::start(1).await, TestDb::new(engine, &[PLAIN, "insert into item values (1, 5)"]).await);
+    let rescind = client(&cluster);
+    let reader = rescind.wrap(PgPoolOptions::new().max_connections(1).connect(&db.url).await.unwrap());
+    let read = || {
+        rescind.transaction("warm", execute(&reader, "select qty from item where id = 1 for update nowait"))
+    };
+    for _ in 0..8 {
+        read().await.unwrap();
+    }
+    db.run("alter table item drop constraint item_pkey, add primary key (id, qty)").await;
+    let (writer, open) =
+        (rescind.wrap(db.pool::<sqlx::Postgres>().await), rescind.begin("open").await.unwrap());
+    open.scope(execute(&writer, "update item set at = now()")).await.unwrap();
+    assert_eq!(read().await.unwrap_err().kind(), ErrorKind::LockConflict);
 }

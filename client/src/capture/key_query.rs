@@ -16,6 +16,8 @@ pub(super) struct Locked {
     pub table: Arc<Table>,
     /// Its key's entry, under its alias.
     pub entry_sql: String,
+    /// It is as it was last seen, and the key query must bring its witness.
+    pub unchecked: bool,
 }
 
 /// Text to put before a token. Those at one token go in the order of the number between.
@@ -43,7 +45,7 @@ fn enclose(filter: Span) -> Vec<Edit> {
 
 /// Keeps the SELECT from the rows of this table that SKIP LOCKED must pass over.
 pub(super) fn skipping(select: &LockingSelect, locked: &Locked, hints: &Hints) -> Vec<Edit> {
-    let Locked { place, table, entry_sql } = locked;
+    let Locked { place, table, entry_sql, .. } = locked;
     let literal = |entry: &Value| match (table.flavor, entry.bytes().try_into()) {
         (Flavor::Postgres, Ok(bytes)) => format!("'{}'", i64::from_be_bytes(bytes)),
         _ => format!("x'{}'", hex::encode(entry.bytes())),
@@ -64,7 +66,7 @@ pub(super) fn amended(plan: &Plan, edits: Vec<Edit>) -> Option<String> {
     sql.finish()
 }
 
-/// Its last columns are, for each table, the first column of the key and the key's entry.
+/// Its last columns are, for each table, any witness, the first column of the key and the key's entry.
 pub(super) fn key_query(
     source: &Source,
     locking: &LockingSelect,
@@ -94,6 +96,9 @@ pub(super) fn key_query(
     }
     sql.spend_until(select.list.end).text("AS rescind_spent");
     for locked in tables {
+        if locked.unchecked {
+            sql.text(", ").text(&locked.table.witness_sql);
+        }
         sql.text(&pass_out(source, locking, locked, &mut edits));
     }
     edits.extend(enclose(select.filter));
@@ -141,7 +146,7 @@ fn write_with(
 
 /// Adds the table's key to each subquery on the way out, and returns what the outermost list needs.
 fn pass_out(source: &Source, locking: &LockingSelect, locked: &Locked, edits: &mut Vec<Edit>) -> String {
-    let (Locked { place, table, entry_sql }, own) = (locked, &locking.tables[locked.place]);
+    let (Locked { place, table, entry_sql, .. }, own) = (locked, &locking.tables[locked.place]);
     let first = &table.columns[table.key_columns()[0]];
     let column = format!("{}.{}", table.flavor.quote(&own.item.alias), first.sql);
     let mut values = [first.read.replace('\0', &column), entry_sql.clone()];

@@ -48,10 +48,10 @@ impl Claim {
 }
 
 impl<'a> LockingRead<'a> {
-    pub async fn new(site: &mut Site<'_>, plan: &'a Plan) -> Result<Self> {
+    pub async fn new(site: &mut Site<'_>, plan: &'a Plan, hints: &Hints) -> Result<Self> {
         let mut read = Self { written: plan, expanded: None, tables: Vec::new() };
         for _ in 0..MAX_VIEWS {
-            match read.resolve(site).await? {
+            match read.resolve(site, hints.recheck).await? {
                 Ok(tables) => return Ok(Self { tables, ..read }),
                 Err(text) => read.expanded = Some(Plan::new(plan.source.flavor, &text, usize::MAX - 1)),
             }
@@ -64,7 +64,11 @@ impl<'a> LockingRead<'a> {
     }
 
     /// The locked tables, or else the statement with one more view written out.
-    async fn resolve(&self, site: &mut Site<'_>) -> Result<std::result::Result<Vec<Vec<Locked>>, String>> {
+    async fn resolve(
+        &self,
+        site: &mut Site<'_>,
+        recheck: bool,
+    ) -> Result<std::result::Result<Vec<Vec<Locked>>, String>> {
         let (plan, through_view, mut all) = (self.plan(), self.expanded.is_some(), Vec::new());
         let untraceable =
             || refusal("it locks a subquery or a view whose rows are not its tables'; lock those");
@@ -74,7 +78,14 @@ impl<'a> LockingRead<'a> {
             for (place, own) in
                 select.tables.iter().enumerate().filter(|(_, own)| through_view || !own.optional)
             {
-                let table = site.table(own.name().ok_or_else(untraceable)?, false).await?;
+                let name = own.name().ok_or_else(untraceable)?;
+                // On PostgreSQL the key query can tell whether the table is unchanged, which saves a trip.
+                let plain =
+                    plan.source.flavor == Flavor::Postgres && !select.nested && !through_view && !recheck;
+                let seen =
+                    site.catalog.peek(name).filter(|it| plain && it.opaque.is_none() && it.key.is_some());
+                let unchecked = seen.is_some();
+                let table = if let Some(seen) = seen { seen } else { site.table(name, false).await? };
                 // A view's owner may see rows that its reader can't.
                 if let Some(finding) =
                     table.opaque.as_ref().or(table.irreversible.as_ref().filter(|_| through_view))
@@ -85,7 +96,7 @@ impl<'a> LockingRead<'a> {
                 // No write through Rescind can leave a row undecided in a table with no key.
                 let entry_sql =
                     table.key.map(|key| table.entries[key].sql_for(&table.flavor.quote(&own.item.alias)));
-                tables.extend(entry_sql.map(|entry_sql| Locked { place, table, entry_sql }));
+                tables.extend(entry_sql.map(|entry_sql| Locked { place, table, entry_sql, unchecked }));
             }
             all.push(tables);
         }
@@ -115,7 +126,7 @@ impl<'a> LockingRead<'a> {
     pub fn misses(&self, claim: &Claim) -> Vec<Miss<'_>> {
         let mut misses = Vec::new();
         for (select, tables) in self.selects().filter(|(select, _)| !select.skip_locked) {
-            for Locked { place, table, entry_sql } in tables {
+            for Locked { place, table, entry_sql, .. } in tables {
                 let (source, own) = (&self.plan().source, &select.tables[*place]);
                 let matched = claim.rows.iter().filter(|row| row.1 == *entry_sql);
                 let matched = matched.filter_map(|row| entry_hash(&row.2)).collect();
@@ -125,7 +136,8 @@ impl<'a> LockingRead<'a> {
         misses
     }
 
-    pub async fn claim(&self, site: &mut Site<'_>, hints: &Hints) -> Result<Claim> {
+    /// `None` if a table has been migrated.
+    pub async fn claim(&self, site: &mut Site<'_>, hints: &Hints) -> Result<Option<Claim>> {
         let (mut locks, mut rows) = (Locks::new(site.dialect()), Vec::new());
         for (select, tables) in self.selects() {
             let sql = key_query(&self.plan().source, select, tables, self.skips(hints)).ok_or_else(|| {
@@ -141,9 +153,13 @@ impl<'a> LockingRead<'a> {
                     false => error,
                 }
             });
+            let mut witnesses = vec![None; tables.len()];
             for mut cells in found? {
-                for Locked { table, entry_sql, .. } in tables.iter().rev() {
+                for (Locked { table, entry_sql, unchecked, .. }, witness) in
+                    tables.iter().zip(&mut witnesses).rev()
+                {
                     let (entry, first) = (cells.pop().unwrap_or_default(), cells.pop().unwrap_or_default());
+                    *witness = cells.pop_if(|_| *unchecked);
                     let Some(key) = entry_hash(&entry).map(|hash| row_lock(table, hash)) else { continue };
                     let column = &table.columns[table.key_columns()[0]];
                     locks.add(&table.label, mode, key, || {
@@ -152,8 +168,19 @@ impl<'a> LockingRead<'a> {
                     rows.push((key, entry_sql.clone(), entry));
                 }
             }
+            for (Locked { place, table, .. }, witness) in
+                tables.iter().zip(witnesses).filter(|(it, _)| it.unchecked)
+            {
+                let unchanged = match (witness, select.tables[*place].name()) {
+                    (None, Some(name)) => site.table(name, false).await?.shape == table.shape,
+                    (witness, _) => site.dialect().vouches(site, table, &witness.unwrap_or_default()).await?,
+                };
+                if !unchanged {
+                    return Ok(None);
+                }
+            }
         }
-        Ok(Claim { locks: locks.sets, rows })
+        Ok(Some(Claim { locks: locks.sets, rows }))
     }
 
     fn skips(&self, hints: &Hints) -> Vec<Edit> {

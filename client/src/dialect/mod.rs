@@ -64,6 +64,11 @@ pub(crate) trait Dialect: Send + Sync {
     /// What changes with any migration of the table. It may leave out `children` unless asked.
     async fn shape(&self, site: &mut Site<'_>, name: &Name, table: &Table, children: bool) -> Result<Shape>;
 
+    /// Whether the table is as it was read, given what its `witness_sql` returned within another query.
+    async fn vouches(&self, _: &mut Site<'_>, _: &Table, _witness: &Value) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The user-defined functions that these calls may reach.
     async fn routines(&self, wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<Routine>>;
 

@@ -149,8 +149,11 @@ impl<'a> Attempts<'a> {
 
     async fn read(&mut self) -> Result<Next> {
         let (mut site, branch) = parts!(self);
-        let read = LockingRead::new(&mut site, self.plan).await?;
-        let claim = read.claim(&mut site, &self.hints).await?;
+        let read = LockingRead::new(&mut site, self.plan, &self.hints).await?;
+        let Some(claim) = read.claim(&mut site, &self.hints).await? else {
+            self.hints.recheck = true;
+            return Ok(Next::Again);
+        };
         if read.any(|select| select.skip_locked) {
             let blocked = branch.check(claim.locks.clone()).await?;
             if !blocked.is_empty() {
@@ -168,7 +171,9 @@ impl<'a> Attempts<'a> {
         let text = rewritten.unwrap_or_else(|| self.plan.source.original().into());
         site.wire.run(Query::new(Form::Answer, text).recurring(recurs)).await?;
         // A row that came to match between the two queries shows in a third.
-        if !read.is_settled(&claim) && !claim.covers(&read.claim(&mut site, &self.hints).await?) {
+        if !read.is_settled(&claim)
+            && !read.claim(&mut site, &self.hints).await?.is_some_and(|now| claim.covers(&now))
+        {
             return Ok(
                 if read.any(|select| select.skip_locked) && !self.plan.source.is_random(self.plan.statement) {
                     Next::Skip

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{rewrite::Rewriter, witness};
+use super::rewrite::Rewriter;
 use crate::{
     capture::{Change, Effect, Hints, Lookup, Statement, Watch},
     dialect::{Dialect, Form, Query, Result, Value, refusal},
@@ -54,7 +54,7 @@ pub(super) async fn capture(
     let mut changes = Vec::new();
     let images = run(site, statement, &tables).await?;
     for ((write, table), (witness, rows)) in statement.writes.iter().zip(&tables).zip(images) {
-        if !rows.is_empty() && witness::shape(site, table, &witness).await? != table.shape {
+        if !rows.is_empty() && !super::Postgres.vouches(site, table, &witness).await? {
             statement.hints.recheck = true;
             return Ok(None);
         }

@@ -66,6 +66,10 @@ impl Dialect for Postgres {
         witness::shape(site, table, &witness).await
     }
 
+    async fn vouches(&self, site: &mut Site<'_>, table: &Table, witness: &Value) -> Result<bool> {
+        Ok(witness::shape(site, table, witness).await? == table.shape)
+    }
+
     async fn routines(&self, wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<Routine>> {
         routines::routines(wire, calls).await
     }
