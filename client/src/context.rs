@@ -16,6 +16,7 @@ const MAX_HEADER_BYTES: usize = 512;
 
 tokio::task_local! {
     static CURRENT: Option<Arc<Member>>;
+    static AWAITED: ();
 }
 
 pub(crate) fn current() -> Option<Arc<Member>> {
@@ -28,6 +29,15 @@ pub(crate) fn scope<F: Future>(member: Option<Arc<Member>>, future: F) -> impl F
 
 pub(crate) fn sync_scope<T>(member: Arc<Member>, work: impl FnOnce() -> T) -> T {
     CURRENT.sync_scope(Some(member), work)
+}
+
+/// Marks work that a shutdown waits for, and that may therefore still begin transactions during one.
+pub(crate) fn awaited<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    AWAITED.scope((), work)
+}
+
+pub(crate) fn is_awaited() -> bool {
+    AWAITED.try_get().is_ok()
 }
 
 /// The id of the global transaction that this task is in.

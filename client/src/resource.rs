@@ -19,6 +19,7 @@ use crate::{
     Error, ErrorKind, Rescind,
     link::{Link, Shared},
     trace::Trace,
+    undo::Server,
 };
 
 const RETRY_EVERY: Duration = Duration::from_secs(1);
@@ -50,9 +51,15 @@ pub(crate) struct Attached {
 #[derive(Clone)]
 enum Status {
     Trying,
-    Ready { cluster: u64 },
+    Ready(Arc<Accepted>),
     Failed(Error),
     Closed,
+}
+
+/// What a cluster was told.
+struct Accepted {
+    cluster: u64,
+    attach: Attach,
 }
 
 impl Rescind {
@@ -70,23 +77,34 @@ impl Rescind {
 impl Attachment {
     /// The cluster's id, once it has accepted the database. After a failure it tries again at once.
     pub async fn ready(&self) -> Result<u64, Error> {
+        Ok(self.accepted().await?.cluster)
+    }
+
+    /// As [`Self::ready`], and describes the database again if it is no longer as told, as after a failover.
+    pub async fn ready_on(&self, database: &str, role: &str, server: &Server) -> Result<u64, Error> {
+        let Accepted { cluster, attach } = &*self.accepted().await?;
+        if (&*attach.database, &*attach.role, &attach.server, attach.writable)
+            == (database, role, &server.id, server.writable)
+        {
+            return Ok(*cluster);
+        }
+        self.attached.refresh();
+        self.ready().await
+    }
+
+    async fn accepted(&self) -> Result<Arc<Accepted>, Error> {
         let status = self.attached.status.borrow().clone();
         match status {
-            Status::Ready { cluster } => return Ok(cluster),
-            Status::Failed(_) => self.refresh(),
+            Status::Ready(accepted) => return Ok(accepted),
+            Status::Failed(_) => self.attached.refresh(),
             Status::Trying | Status::Closed => self.start(),
         }
         let mut status = self.attached.status.subscribe();
         match status.wait_for(|status| !matches!(status, Status::Trying)).await.as_deref() {
-            Ok(Status::Ready { cluster }) => Ok(*cluster),
+            Ok(Status::Ready(accepted)) => Ok(accepted.clone()),
             Ok(Status::Failed(error)) => Err(error.clone()),
             _ => Err(sqlx::Error::PoolClosed.into()),
         }
-    }
-
-    /// Describes the database again, as after a failover. [`Self::ready`] waits for that.
-    pub fn refresh(&self) {
-        self.attached.refresh();
     }
 
     fn start(&self) {
@@ -165,9 +183,9 @@ impl Attached {
         let mut reported = false;
         loop {
             match self.offer(shared, number).await {
-                Ok(cluster) => {
+                Ok(accepted) => {
                     reported = false;
-                    self.status.send_replace(Status::Ready { cluster });
+                    self.status.send_replace(Status::Ready(Arc::new(accepted)));
                     self.stale.notified().await;
                 }
                 Err(error) => {
@@ -181,10 +199,10 @@ impl Attached {
         }
     }
 
-    async fn offer(&self, shared: &Arc<Shared>, number: u64) -> Result<u64, Error> {
+    async fn offer(&self, shared: &Arc<Shared>, number: u64) -> Result<Accepted, Error> {
         let cluster = shared.connect().await?;
         let attach = self.resource.describe(cluster).await?;
-        shared.attach(number, cluster, attach).await?;
-        Ok(cluster)
+        shared.attach(number, cluster, attach.clone()).await?;
+        Ok(Accepted { cluster, attach: Attach { strays: Vec::new(), ..attach } })
     }
 }

@@ -2,7 +2,7 @@
 
 use futures_util::{FutureExt, future::join_all};
 use rescind::{GlobalTransaction, WrapOptions};
-use rescind_tests::{Cluster, Engine, Statement, TestDb, on_every_server};
+use rescind_tests::{Cluster, Engine, Statement, TestDb, on_engines, on_every_server};
 
 use crate::service::{Db, Service, add, client, execute};
 
@@ -13,6 +13,11 @@ on_every_server!(
     a_dropped_member_never_commits_unseen<DB>,
     a_shared_counter_never_oversells<DB>,
     one_stopped_rollback_stops_no_other<DB>,
+);
+on_engines!([postgres]
+    a_refused_commit_fails_only_the_member_that_caused_it<DB>,
+    each_rollback_s_trigger_reads_only_its_own_session<DB>,
+    rollbacks_that_wait_for_a_counter_never_hold_up_its_holder<DB>,
 );
 
 const ROWS: u32 = 40;
@@ -63,7 +68,8 @@ async fn each_member_gets_its_own_answer<DB: Db>(engine: Engine) {
             _ => add(id, 1),
         };
         let work = execute(&service.pool, &sql);
-        let answer = if id.is_multiple_of(2) { work.await } else { service.rescind.transaction("member", work).await };
+        let answer =
+            if id.is_multiple_of(2) { work.await } else { service.rescind.transaction("member", work).await };
         answer.map_err(|error| error.kind())
     };
     for (id, answer) in (1..).zip(join_all((1..=ROWS).map(run)).await) {
@@ -154,4 +160,73 @@ async fn one_stopped_rollback_stops_no_other<DB: Db>(engine: Engine) {
         }
     }
     assert_eq!(service.db.undo_records().await, 1);
+}
+
+async fn a_refused_commit_fails_only_the_member_that_caused_it<DB: Db>(engine: Engine) {
+    let (_cluster, service) = start::<DB>(engine, WrapOptions::new()).await;
+    let cap = "create function cap() returns trigger language plpgsql
+                 as 'begin if new.balance > 500 then raise exception ''over the cap''; end if; return null; end';
+               create constraint trigger cap after update on account initially deferred for each row execute function cap()";
+    service.db.run(cap).await;
+    // The first has the trigger seen, and the second has its calls trusted.
+    for _ in 0..2 {
+        service.add(1, 0).await.unwrap();
+    }
+    let run = async |id: u32| {
+        service.add(id, if id.is_multiple_of(10) { 1000 } else { 1 }).await.map_err(|error| error.to_string())
+    };
+    for (id, answer) in (1..).zip(join_all((1..=ROWS).map(run)).await) {
+        let is_capped = answer.as_ref().map_err(|error| error.contains("over the cap"));
+        assert_eq!(is_capped, if id % 10 == 0 { Err(true) } else { Ok(&()) }, "row {id}: {answer:?}");
+    }
+}
+
+async fn each_rollback_s_trigger_reads_only_its_own_session<DB: Db>(engine: Engine) {
+    let (_cluster, service) = start::<DB>(engine, WrapOptions::new()).await;
+    let stamp = "alter table account add column who text;
+                 create function stamp() returns trigger language plpgsql
+                   as 'begin new.who := current_setting(''app.who'', true); return new; end';
+                 create trigger stamp before update on account for each row execute function stamp()";
+    service.db.run(stamp).await;
+    let open = begin_all(&service).await;
+    for (id, one) in (1_u32..).zip(&open) {
+        let who = if id.is_multiple_of(2) { "ann" } else { "" };
+        let work = async {
+            let mut local = service.pool.begin().await?;
+            execute(&mut *local, &format!("select set_config('app.who', '{who}', true)")).await?;
+            execute(&mut *local, &add(id, 1)).await?;
+            anyhow::Ok(local.commit().await?)
+        };
+        one.scope(work).await.unwrap();
+    }
+    join_all(open.into_iter().map(GlobalTransaction::rollback)).await.into_iter().for_each(Result::unwrap);
+    let wrong = "select id from account where (who is not distinct from 'ann') <> (id % 2 = 0)";
+    assert_eq!(service.db.rows(wrong).await, "");
+}
+
+async fn rollbacks_that_wait_for_a_counter_never_hold_up_its_holder<DB: Db>(engine: Engine) {
+    let (_cluster, service) = start::<DB>(engine, WrapOptions::new().counter("account.balance")).await;
+    let mut open = begin_all(&service).await;
+    let holder = open.pop().unwrap();
+    for one in &open {
+        one.scope(service.add(1, 1)).await.unwrap();
+    }
+    let mut local = service.pool.begin().await.unwrap();
+    holder.scope(execute(&mut *local, &add(1, 1))).await.unwrap();
+    let goes_on = async {
+        // Phase two has five connections. By now the service must also ask the server about itself again.
+        let waiting = "select count(*) from pg_stat_activity where datname = current_database()
+                       and wait_event_type = 'Lock' and query_start < now() - interval '1.5 s'";
+        rescind_tests::eventually("the rollbacks wait", async || service.db.number(waiting).await >= 5).await;
+        execute(&mut *local, &add(2, 1)).await.unwrap();
+        assert_eq!(service.db.number(waiting).await, 5, "it had to wait until rollbacks timed out");
+        local.commit().await.unwrap();
+    };
+    tokio::join!(join_all(open.into_iter().map(GlobalTransaction::rollback)), holder.scope(goes_on));
+    holder.commit().await.unwrap();
+    service.db.drained().await;
+    assert_eq!(
+        service.db.rows("select id, balance from account where balance <> 100 order by id").await,
+        "1 101, 2 101"
+    );
 }

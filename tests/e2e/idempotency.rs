@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use futures_util::future::{join_all, try_join_all};
 use rescind::{Error, ErrorKind, IdempotencyKey};
-use rescind_tests::{Cluster, Engine, eventually, on_every_engine};
+use rescind_tests::{Cluster, Engine, eventually, on_engines, on_every_engine};
 use sqlx::Sqlite;
 
 use crate::service::{Db, Service, client};
@@ -19,6 +19,7 @@ on_every_engine!(
     a_concurrent_duplicate_waits_for_the_first<DB>,
     expired_keys_are_swept_unless_undecided<DB>,
 );
+on_engines!([postgres] a_serializable_default_fails_no_key<DB>);
 
 fn key(key: impl AsRef<[u8]>) -> IdempotencyKey {
     IdempotencyKey::new("test", key)
@@ -170,4 +171,22 @@ async fn a_key_or_a_result_that_is_past_a_limit_commits_nothing() {
     run(&service, key([1; 1024]), &longest).await.unwrap();
     assert!(run(&service, key([1; 1024]), "").await.unwrap() == longest);
     refused(service.pool.once(key([1; 1024]), async { Ok(7) }).await.unwrap_err(), "not of the type");
+}
+
+async fn a_serializable_default_fails_no_key<DB: Db>(engine: Engine) {
+    let cluster = Cluster::start(1).await;
+    let service = Service::<DB>::start(engine, client(&cluster)).await;
+    service.db.set_default("default_transaction_isolation = serializable").await;
+    let each = (0..60_u8).map(|n| service.pool.once(key([n % 6]), async move { anyhow::Ok(n % 6) }));
+    assert_eq!(try_join_all(each).await.unwrap(), Vec::from_iter((0..60).map(|n| n % 6)));
+}
+
+#[tokio::test]
+async fn a_stored_result_keeps_every_bit_of_its_floats() {
+    let cluster = Cluster::start(1).await;
+    let service = Service::<Sqlite>::start(Engine::Sqlite, client(&cluster)).await;
+    let first: Vec<_> = (1..1000).map(|n| f64::from(n).sqrt() / 7.0).collect();
+    for result in [first.clone(), Vec::new()] {
+        assert!(service.pool.once(key("k"), async { anyhow::Ok(result) }).await.unwrap() == first);
+    }
 }

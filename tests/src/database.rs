@@ -108,6 +108,13 @@ impl TestDb {
         names.split(", ").filter(|name| crate::dump::is_own(name)).map(str::to_owned).collect()
     }
 
+    /// Changes a PostgreSQL database's default, and ends the other sessions, which have the old one.
+    pub async fn set_default(&self, setting: &str) {
+        self.run(&format!("alter database {} set {setting}", self.name)).await;
+        let others = "pg_stat_activity where datname = current_database() and pid <> pg_backend_pid()";
+        self.run(&format!("select count(pg_terminate_backend(pid, 60000)) from {others}")).await;
+    }
+
     /// A plain sqlx pool, to wrap.
     pub async fn pool<DB: sqlx::Database>(&self) -> sqlx::Pool<DB> {
         sqlx::Pool::connect(&self.url).await.expect("a pool")

@@ -97,7 +97,7 @@ impl Shared {
     }
 
     pub async fn begin(self: &Arc<Self>, begin: &Begin<'_>) -> Result<Context, Error> {
-        if self.transactions.is_closed() {
+        if self.transactions.is_closed() && !crate::context::is_awaited() {
             return Err(Error::new(ErrorKind::Unavailable, "this service is shutting down"));
         }
         loop {

@@ -20,7 +20,7 @@ use super::{
     rows::{self, Claim, Ended, PAGE, Waiting},
 };
 use crate::{
-    ErrorKind,
+    ErrorKind, context,
     dialect::{Result, Value},
     own_table::millis,
     pool::RowLocks,
@@ -222,7 +222,7 @@ async fn attempt(handler: Arc<Handler>, timeout: Duration, claim: Claim, deliver
         #[cfg(feature = "failpoints")]
         let xid = delivery.xid;
         failpoint!(MessageClaimed, xid);
-        handler(delivery).await?;
+        context::awaited(async { handler(delivery).await }).await?;
         failpoint!(MessageDelivered, xid);
         Ok(())
     };

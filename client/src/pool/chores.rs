@@ -5,19 +5,18 @@ use std::{collections::HashSet, sync::Arc};
 
 use futures_util::{TryStreamExt, future::BoxFuture};
 use sqlx::{AssertSqlSafe, Either, Executor, SqlSafeStr};
-use tokio::sync::OwnedMutexGuard;
 
 use super::{Connection, Pool, home::Home};
 use crate::{
     Database, Error, ErrorKind, Rescind,
     branch::{Branch, Wait},
-    dialect::{Bound, Query, Reply, Result, Value, Wire},
+    dialect::{Bound, Query, Reply, Result, Value},
     idempotency::SweepTimer,
     outbox::{Bell, Bells},
     own_table::{Definition, OwnTable},
     schema::Table,
     sql::Flavor,
-    undo::Spare,
+    undo::{OwnTransaction, Spare},
 };
 
 /// PostgreSQL keeps a plan that it made while the table was empty.
@@ -98,20 +97,6 @@ pub(crate) struct Chores {
     pub table: OwnTable,
 }
 
-/// A local transaction past the global locks, which rolls back if dropped.
-pub(crate) struct Chore {
-    pub wire: Box<dyn Wire>,
-    _turn: Option<OwnedMutexGuard<()>>,
-}
-
-impl Chore {
-    pub async fn commit(mut self) -> Result<()> {
-        self.wire.script("COMMIT").await?;
-        self.wire.pin(false);
-        Ok(())
-    }
-}
-
 impl Chores {
     pub fn rescind(&self) -> &Rescind {
         &self.home.rescind
@@ -130,17 +115,9 @@ impl Chores {
         self.home.store.catalog.dialect.flavor() == Flavor::Postgres
     }
 
-    async fn open(&self, begin: &str, turn: Option<OwnedMutexGuard<()>>) -> Result<Chore> {
-        let mut wire = self.spare.line();
-        wire.pin(true);
-        wire.script(format!("{begin}{}", if self.on_postgres() { BY_INDEX } else { "" })).await?;
-        Ok(Chore { wire, _turn: turn })
-    }
-
-    pub async fn begin(&self) -> Result<Chore> {
-        let store = &self.home.store;
-        store.standing().await?;
-        self.open(store.catalog.dialect.syntax().begin_phase_two, store.turn_to_write().await).await
+    pub async fn begin(&self) -> Result<OwnTransaction> {
+        self.home.store.standing().await?;
+        self.home.store.begin_with(if self.on_postgres() { BY_INDEX } else { "" }).await
     }
 
     /// Returns how many rows it changed.
@@ -155,7 +132,8 @@ impl Chores {
         if !self.on_postgres() {
             return self.spare.line().rows(query).await;
         }
-        let mut chore = self.open("BEGIN ISOLATION LEVEL READ COMMITTED", None).await?;
+        let mut chore =
+            self.home.store.begin_reading(format!("BEGIN ISOLATION LEVEL READ COMMITTED{BY_INDEX}")).await?;
         let rows = chore.wire.rows(query).await?;
         chore.commit().await.map(|()| rows)
     }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use quick_cache::{Weighter, sync::Cache};
 use rescind_proto::{BranchRef, Xid};
 
@@ -32,7 +31,6 @@ pub(super) struct Home {
     pub attachment: Attachment,
     pub signals: super::chores::Signals,
     plans: Cache<String, Arc<Plan>, PlanSize>,
-    announced: Mutex<Option<Arc<Standing>>>,
 }
 
 impl Home {
@@ -41,7 +39,7 @@ impl Home {
         let (attachment, plans) =
             (rescind.attach(store.clone()), Cache::with_weighter(256, PLAN_CACHE_BYTES, PlanSize));
         let signals = Default::default();
-        Self { rescind: rescind.clone(), store, signals, attachment, plans, announced: Mutex::default() }
+        Self { rescind: rescind.clone(), store, signals, attachment, plans }
     }
 
     pub fn plan(&self, text: &str) -> Result<Arc<Plan>> {
@@ -82,11 +80,8 @@ impl Home {
     }
 
     /// Waits until the coordinator has accepted the database, on the server that it now runs on.
-    pub async fn attached(&self, standing: &Arc<Standing>) -> Result<()> {
-        let known = self.announced.lock().replace(standing.clone());
-        if known.is_some_and(|known| (&known.id, &known.server) != (&standing.id, &standing.server)) {
-            self.attachment.refresh();
-        }
-        Ok(self.attachment.ready().await.map(drop)?)
+    pub async fn attached(&self, standing: &Standing) -> Result<()> {
+        let Standing { id, server, .. } = standing;
+        Ok(self.attachment.ready_on(id, &server.role, server).await.map(drop)?)
     }
 }

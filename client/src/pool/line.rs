@@ -1,14 +1,13 @@
 //! A pooled connection that is taken when first needed, and is never pooled again in an unknown state.
 
 use async_trait::async_trait;
-use futures_util::{TryStreamExt, future::BoxFuture};
+use futures_util::TryStreamExt;
 use sqlx::{Arguments, AssertSqlSafe, Either, SqlSafeStr, pool::PoolConnection};
 use tokio::{runtime::Handle, task::JoinHandle};
 
 use crate::{
     Database,
     dialect::{Bound, Form, Item, Query, Reply, Result, Value, Wire},
-    undo::Spare,
 };
 
 enum Slot<DB: Database> {
@@ -198,51 +197,5 @@ impl<DB: Database> Drop for Line<DB> {
         if self.pinned || self.in_flight {
             self.sever();
         }
-    }
-}
-
-pub(super) struct SparePool<DB: Database> {
-    pub users: sqlx::Pool<DB>,
-    own: std::sync::OnceLock<sqlx::Pool<DB>>,
-}
-
-impl<DB: Database> SparePool<DB> {
-    pub fn beside(users: sqlx::Pool<DB>) -> Self {
-        Self { users, own: Default::default() }
-    }
-
-    /// Made on first use, since that needs a runtime. It keeps the user's `after_connect` hook.
-    fn own(&self) -> &sqlx::Pool<DB> {
-        let own = self.own.get_or_init(|| {
-            let options = self.users.options().clone();
-            let most = (options.get_max_connections() / 2).clamp(2, 16);
-            let options = options
-                .max_connections(most)
-                .min_connections(0)
-                .idle_timeout(std::time::Duration::from_secs(30));
-            options.connect_lazy_with((*self.users.connect_options()).clone())
-        });
-        // The user may have replaced a password.
-        own.set_connect_options((*self.users.connect_options()).clone());
-        own
-    }
-
-    pub async fn close(&self) {
-        if let Some(own) = self.own.get() {
-            own.close().await;
-        }
-    }
-}
-
-impl<DB: Database> Spare for std::sync::Arc<SparePool<DB>> {
-    fn line(&self) -> Box<dyn Wire> {
-        Box::new(Line::new(if self.users.is_closed() { &self.users } else { self.own() }.clone()))
-    }
-
-    fn closed(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async {
-            self.users.close_event().await;
-            self.close().await;
-        })
     }
 }

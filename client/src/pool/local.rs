@@ -11,7 +11,7 @@ use super::home::Home;
 use crate::{
     Error, ErrorKind,
     branch::Branch,
-    dialect::{Result, Syntax, Wire, breaks_constraint, has_code},
+    dialect::{Result, Syntax, Wire, breaks_constraint, database_error, has_code},
     schema::Checked,
     sql::Flavor,
     undo::Inverse,
@@ -168,7 +168,7 @@ impl Local {
     /// Notes that one of the caller's statements failed in the database.
     pub fn note_failure(&mut self, wire: &mut dyn Wire, error: &sqlx::Error) {
         match self.syntax().flavor {
-            _ if self.state.levels.is_empty() || crate::dialect::database_error(error).is_none() => {}
+            _ if self.state.levels.is_empty() || database_error(error).is_none() => {}
             Flavor::Postgres => _ = self.state.broken.get_or_insert(self.state.levels.len()),
             // After a deadlock, later statements would commit one by one.
             Flavor::MySql if has_code(error, &["40001"]) && self.state.opened > 0 => self.lose(wire),
@@ -265,9 +265,15 @@ impl Local {
 
     /// Whether an error from COMMIT means that nothing was committed.
     pub fn refuses_commit(&self, error: &sqlx::Error) -> bool {
-        breaks_constraint(error)
-            || has_code(error, &["40001", "40P01"])
-            || (self.syntax().flavor == Flavor::Sqlite && has_code(error, &["5"]))
+        match self.syntax().flavor {
+            // Deferred checks and triggers can fail in any way. Only the server's own troubles leave a doubt.
+            Flavor::Postgres => {
+                database_error(error).is_some()
+                    && !has_code(error, &["08", "25P03", "25P04", "53", "57", "58", "XX"])
+            }
+            Flavor::MySql => breaks_constraint(error) || has_code(error, &["40001"]),
+            Flavor::Sqlite => breaks_constraint(error) || has_code(error, &["5"]),
+        }
     }
 
     /// Inserts the undo record, and only then registers it, so that phase two can collide with its key.

@@ -10,6 +10,7 @@ mod home;
 mod line;
 mod local;
 mod options;
+mod spare;
 mod statement;
 mod steps;
 mod transaction;
@@ -29,7 +30,7 @@ use crate::{Database, Error, Rescind, Xid, branch::Wait, undo::Store};
 /// A wrapped sqlx pool. Its writes take part in the global transaction that is in scope. Clones are cheap.
 pub struct Pool<DB: Database> {
     home: Arc<home::Home>,
-    pools: Arc<line::SparePool<DB>>,
+    pools: Arc<spare::SparePool<DB>>,
     gatherer: Arc<gather::Gatherer<DB>>,
     lone_writes: bool,
 }
@@ -42,7 +43,7 @@ impl Rescind {
 
     /// Like [`Self::wrap`], with declarations and limits.
     pub fn wrap_with<DB: Database>(&self, pool: sqlx::Pool<DB>, options: WrapOptions) -> Pool<DB> {
-        let pools = Arc::new(line::SparePool::beside(pool));
+        let pools = Arc::new(spare::SparePool::beside(pool));
         let store = Store::new(DB::DIALECT, options, Box::new(pools.clone()));
         let (home, gatherer) = (Arc::new(home::Home::new(self, store)), Arc::new(gather::Gatherer::new()));
         Pool { home, pools, gatherer, lone_writes: false }
@@ -52,7 +53,7 @@ impl Rescind {
 impl<DB: Database> Pool<DB> {
     /// Sets the database up, and waits until the coordinator has accepted it. The first write does so too.
     pub async fn ready(&self) -> Result<(), Error> {
-        Ok(self.home.attached(&self.home.store.standing().await?).await?)
+        Ok(self.home.attached(&*self.home.store.standing().await?).await?)
     }
 
     /// A handle whose writes join a global transaction if there is one, and otherwise commit alone,
@@ -155,7 +156,12 @@ impl<DB: Database> Pool<DB> {
 
 impl<DB: Database> Clone for Pool<DB> {
     fn clone(&self) -> Self {
-        Self { home: self.home.clone(), pools: self.pools.clone(), gatherer: self.gatherer.clone(), lone_writes: self.lone_writes }
+        Self {
+            home: self.home.clone(),
+            pools: self.pools.clone(),
+            gatherer: self.gatherer.clone(),
+            lone_writes: self.lone_writes,
+        }
     }
 }
 

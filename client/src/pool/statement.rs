@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{attempt::Attempts, local::Local};
+use super::{attempt::Attempts, local::Local, runs_own_statement};
 use crate::{
     Error, ErrorKind,
     branch::Branch,
@@ -50,6 +50,10 @@ impl Local {
         if implicit {
             self.begin()?;
             self.state.implicit = true;
+            // Global locks order these, and a stricter default would only make them fail at random.
+            if runs_own_statement() && self.syntax().flavor == Flavor::Postgres {
+                self.state.opening = Some("BEGIN ISOLATION LEVEL READ COMMITTED".into());
+            }
         }
         let result = self.protect(wire, plan).await;
         match &result {

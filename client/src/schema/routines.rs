@@ -133,7 +133,7 @@ impl Site<'_> {
 
     /// Runs the two scripts outside the caller's transaction, which can't be made read-only.
     async fn writes_when_probed(&mut self, [probe, end]: [String; 2]) -> Result<bool> {
-        let mut aside = self.catalog.spare.get().map(|spare| spare.line());
+        let mut aside = self.catalog.spare.get().map(|spare| spare.aside());
         let wire: &mut dyn Wire = match &mut aside {
             Some(aside) => &mut **aside,
             None => &mut *self.wire,

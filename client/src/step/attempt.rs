@@ -10,8 +10,8 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use parking_lot::Mutex;
-use rescind_proto::cause;
+
+use rescind_proto::{STEP_ROLE, cause};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -33,8 +33,6 @@ pub(super) struct Recorder {
     store: Arc<Store>,
     pub options: StepOptions,
     pub attachment: Attachment,
-    /// The database's id when a step last ran.
-    database: Mutex<Option<Arc<str>>>,
 }
 
 /// One call, from when its record is durable.
@@ -110,7 +108,8 @@ impl Call {
         };
         let noted = self.note(tried).await;
         if noted.is_err() {
-            tokio::spawn(recorder.clone().cancel_again(self.record).in_current_span());
+            let again = context::awaited(recorder.clone().cancel_again(self.record));
+            recorder.rescind.link.transactions.spawn(again.in_current_span());
         }
         let result = result.unwrap_or_else(|panic| resume_unwind(panic));
         noted?;
@@ -135,13 +134,7 @@ impl Call {
 
 impl Recorder {
     pub fn new(rescind: &Rescind, store: &Arc<Store>, options: StepOptions, attachment: Attachment) -> Self {
-        Self {
-            rescind: rescind.clone(),
-            store: store.clone(),
-            options,
-            attachment,
-            database: Mutex::default(),
-        }
+        Self { rescind: rescind.clone(), store: store.clone(), options, attachment }
     }
 
     fn pending(&self) -> Tried {
@@ -160,11 +153,9 @@ impl Recorder {
     /// Writes the record as a branch of the transaction in scope.
     async fn write(&self, record: &StepRecord) -> Result<RecordKey, Error> {
         let (standing, name) = (self.store.standing().await?, &self.options.name);
-        if self.database.lock().replace(standing.id.clone()).is_some_and(|known| known != standing.id) {
-            self.attachment.refresh();
-        }
-        let cluster = self.attachment.ready().await?;
-        let branch = Branch::current(&self.rescind, &handler_id(&standing.id, name).into())?;
+        let handler = handler_id(&standing.id, name);
+        let cluster = self.attachment.ready_on(&handler, STEP_ROLE, &standing.server).await?;
+        let branch = Branch::current(&self.rescind, &handler.into())?;
         let branch = branch.ok_or_else(|| self.outside())?;
         Ok(self.store.write_step(branch, (&standing, cluster), name, record).await?)
     }

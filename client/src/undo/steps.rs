@@ -115,14 +115,10 @@ impl Store {
         let named = BranchRef { role: handler.into(), ..reference.clone() };
         let row = Stamp { xid, branch: &named, cluster }.row(0, STEP_FORMAT, record.encode());
 
-        let _turn = self.turn_to_write().await;
-        let wire = &mut *self.spare.line();
-        wire.pin(true);
-        wire.script(self.catalog.dialect.syntax().begin_phase_two).await?;
-        wire.run(self.log.insert([row])).await?;
+        let mut own = self.begin().await?;
+        own.wire.run(self.log.insert([row])).await?;
         let registered = branch.register(Vec::new(), Some(reference)).await;
-        let ended = wire.script(if registered.is_ok() { "COMMIT" } else { "ROLLBACK" }).await;
-        wire.pin(ended.is_err());
+        let ended = own.end(registered.is_ok()).await;
         registered?;
         ended?;
         branch.local_outcome_known();
@@ -137,8 +133,9 @@ impl Store {
         dialect.param(record.encode(), &mut query);
         self.of_key(key, &mut query);
         dialect.param(old, query.push(" AND record = "));
-        let _turn = self.turn_to_write().await;
-        Ok(self.spare.line().run(query).await?.affected == 1)
+        let mut own = self.begin().await?;
+        let affected = own.wire.run(query).await?.affected;
+        own.commit().await.map(|()| affected == 1)
     }
 
     pub async fn read_step(&self, key: RecordKey) -> Result<Option<StepRecord>> {
@@ -154,16 +151,10 @@ impl Store {
         if let Some(record) = self.read_step(key).await? {
             return Ok(Some(record));
         }
-        let server = {
-            let _turn = self.turn_to_write().await;
-            let wire = &mut *self.spare.line();
-            wire.pin(true);
-            wire.script(self.catalog.dialect.syntax().begin_phase_two).await?;
-            self.log.collide(wire, &[key]).await?;
-            wire.script("ROLLBACK").await?;
-            wire.pin(false);
-            Server::read(wire, &self.catalog).await?
-        };
+        let mut own = self.begin().await?;
+        self.log.collide(&mut *own.wire, &[key]).await?;
+        let server = Server::read(&mut *own.wire, &self.catalog).await?;
+        own.end(false).await?;
         match self.read_step(key).await? {
             None if !server.continues(&step.server) => {
                 let why = "the step's record was written on another server, and is missing on this one; \
@@ -175,8 +166,9 @@ impl Store {
     }
 
     pub async fn delete_step(&self, key: RecordKey) -> Result<()> {
-        let _turn = self.turn_to_write().await;
-        self.log.delete(&mut *self.spare.line(), &[key]).await.map(drop)
+        let mut own = self.begin().await?;
+        self.log.delete(&mut *own.wire, &[key]).await?;
+        own.commit().await
     }
 
     /// The steps that a rollback of this transaction would cancel, newest first.

@@ -30,6 +30,10 @@ const TURN_WAIT: Duration = Duration::from_secs(10);
 pub(crate) trait Spare: Send + Sync {
     fn line(&self) -> Box<dyn Wire>;
 
+    /// For a read that waits for no row, by a caller that may hold rows. Every other line may be taken by an undo
+    /// that waits for those.
+    fn aside(&self) -> Box<dyn Wire>;
+
     /// Resolves when the user's pool closes.
     fn closed(&self) -> BoxFuture<'_, ()>;
 }
@@ -143,7 +147,7 @@ impl Store {
         let _reading = self.reading.lock().await;
         match recent() {
             Some(standing) => Ok(standing),
-            None => self.read_standing(&mut *self.spare.line()).await,
+            None => self.read_standing(&mut *self.spare.aside()).await,
         }
     }
 
@@ -200,9 +204,8 @@ impl Store {
     /// Replaces the list, and returns once every service goes by it.
     pub async fn list_tables(&self, names: &[&str]) -> Result<()> {
         let (standing, dialect) = (self.standing().await?, self.catalog.dialect);
-        let (wire, checked) = (&mut *self.spare.line(), &mut Vec::new());
-        wire.pin(true);
-        wire.script(dialect.syntax().begin_phase_two).await?;
+        let mut own = self.begin().await?;
+        let (wire, checked) = (&mut *own.wire, &mut Vec::new());
         wire.script(format!("DELETE FROM {}", self.log.tables)).await?;
         let mut labels = std::collections::BTreeSet::new();
         for text in names {
@@ -225,9 +228,7 @@ impl Store {
             query.push(")");
             wire.run(query).await?;
         }
-        wire.script("COMMIT").await?;
-        wire.pin(false);
-        wire.step_aside();
+        own.commit().await?;
         tokio::time::sleep(STANDING_LASTS).await;
         Ok(())
     }

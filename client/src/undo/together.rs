@@ -48,15 +48,10 @@ impl Store {
     }
 
     async fn undo_all(&self, undos: &[Undo]) -> Result<(), Halt> {
-        let (wire, syntax) = (&mut *self.spare.line(), self.catalog.dialect.syntax());
-        let [limit_waits, unlimit_waits] = syntax.brief_waits;
-        let _turn = self.turn_to_write().await;
-        wire.pin(true);
-        wire.script(format!("{}; {limit_waits}", syntax.begin_phase_two)).await?;
-        let restored = self.restore_all(wire, undos).await;
-        wire.script(format!("{unlimit_waits}{}", if restored.is_ok() { "COMMIT" } else { "ROLLBACK" }))
-            .await?;
-        wire.pin(false);
+        let [limit_waits, unlimit_waits] = self.catalog.dialect.syntax().brief_waits;
+        let mut own = self.begin_with(&format!("; {limit_waits}")).await?;
+        let restored = self.restore_all(&mut *own.wire, undos).await;
+        own.end_after(unlimit_waits, restored.is_ok()).await?;
         restored
     }
 
@@ -72,6 +67,10 @@ impl Store {
                 own.extend(record.and_then(|record| record.decode().ok()).ok_or(Halt::Again)?);
             }
             all.push(own);
+        }
+        // The values that one's triggers read would stay in the session for the next one's.
+        if all.iter().flatten().any(|inverse| !inverse.session.is_empty()) {
+            return Err(Halt::Again);
         }
         self.restore(wire, merged(all), OnConflict::Stop, None).await?;
         for _undo in undos {

@@ -66,10 +66,9 @@ impl Store {
     }
 
     async fn run(&self, job: Job) -> Result<work_result::Result, Halt> {
-        let wire = &mut *self.spare.line();
         let finished = work_result::Result::Finished(Finished {});
         if let Job::Describe(_) = job {
-            return Ok(work_result::Result::Description(self.attach(wire).await?));
+            return Ok(work_result::Result::Description(self.attach(&mut *self.spare.aside()).await?));
         }
         let _lane = match &job {
             Job::Undo(undo) => match self.undo_with_others(undo).await {
@@ -78,9 +77,8 @@ impl Store {
             },
             _ => None,
         };
-        let _turn = self.turn_to_write().await;
-        wire.pin(true);
-        wire.script(self.catalog.dialect.syntax().begin_phase_two).await?;
+        let mut own = self.begin().await?;
+        let wire = &mut *own.wire;
         let (result, keeps) = match job {
             Job::Discard(discard) => {
                 let keys: Vec<_> =
@@ -94,8 +92,7 @@ impl Store {
             }
             Job::Describe(_) => unreachable!("answered above"),
         };
-        match wire.script(if keeps && result.is_ok() { "COMMIT" } else { "ROLLBACK" }).await {
-            Ok(_) => wire.pin(false),
+        match own.end(keeps && result.is_ok()).await {
             Err(error) if is_conflict(&error) => {
                 return Err(Halt::Stopped(format!(
                     "the rows can't be restored without breaking {}",
@@ -103,7 +100,7 @@ impl Store {
                 )));
             }
             Err(error) if result.is_ok() => return Err(error.into()),
-            Err(_) => {}
+            _ => {}
         }
         result
     }
@@ -214,19 +211,15 @@ impl Store {
     pub async fn pending(&self, xid: Xid) -> sqlx::Result<Vec<String>> {
         self.standing().await?;
         let steps = self.pending_steps(xid).await?;
-        let (wire, dialect) = (&mut *self.spare.line(), self.catalog.dialect);
-        wire.pin(true);
-        wire.script(if dialect.flavor() == Flavor::MySql {
-            dialect.syntax().begin_phase_two
-        } else {
-            "BEGIN"
-        })
-        .await?;
+        let dialect = self.catalog.dialect;
+        let begin =
+            if dialect.flavor() == Flavor::MySql { dialect.syntax().begin_phase_two } else { "BEGIN" };
+        let mut own = self.begin_reading(begin.into()).await?;
+        let wire = &mut *own.wire;
         let keys = self.log.keys_of(wire, xid).await?;
         let inverses = self.load(wire, &keys).await?.0;
         let statements = spell_all(wire, dialect, inverses.iter().collect()).await?;
-        wire.script("ROLLBACK").await?;
-        wire.pin(false);
+        own.end(false).await?;
         Ok([statements, steps].concat())
     }
 }

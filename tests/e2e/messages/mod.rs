@@ -265,11 +265,14 @@ async fn a_stop_or_a_shutdown_finishes_the_deliveries_under_way_and_starts_no_mo
     }
     for (shuts_down, waiting) in [(false, 2), (true, 1)] {
         let (began, gate) = (Arc::new(Semaphore::new(0)), Arc::new(Semaphore::new(0)));
-        let signals = (began.clone(), gate.clone());
-        let relay = pool.relay(TOPIC).concurrency(1).timeout(A_DAY).spawn(move |_| {
-            let (began, gate) = signals.clone();
+        let signals = (began.clone(), gate.clone(), pool.clone());
+        let relay = pool.relay(TOPIC).concurrency(1).timeout(A_DAY).spawn(move |message| {
+            let (began, gate, pool) = signals.clone();
             began.add_permits(1);
-            async move { gate.acquire().await.map(drop) }
+            async move {
+                drop(gate.acquire().await);
+                pool.apply_once("reader", message.id, execute(&pool, &add(1, 1))).await.map(drop)
+            }
         });
         drop(began.acquire().await);
         let ends = async {

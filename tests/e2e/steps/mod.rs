@@ -3,6 +3,7 @@
 mod endings;
 mod handlers;
 mod races;
+mod servers;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
