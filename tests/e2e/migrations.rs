@@ -1,6 +1,6 @@
 //! Schema changes under a running service, and between a write and its rollback.
 
-use rescind_tests::{Engine, on_every_engine, on_every_server};
+use rescind_tests::{Engine, on_engines, on_every_engine, on_every_server};
 
 use crate::stage::{Stage, audit_trigger};
 
@@ -11,6 +11,7 @@ on_every_engine!(
     a_rollback_after_a_migration_is_exact_or_stops,
 );
 on_every_server!(a_rollback_never_squeezes_a_value_into_a_narrowed_column);
+on_engines!([mariadb mysql] an_old_snapshot_hides_no_migration);
 
 /// The same statements each time, so that whatever was cached for them is out of date.
 async fn a_running_service_follows_migrations(engine: Engine) {
@@ -109,5 +110,30 @@ async fn a_rollback_never_squeezes_a_value_into_a_narrowed_column(engine: Engine
     for write in ["update item set sku = 'x'", "delete from item"] {
         assert_exact_or_stopped(engine, write, narrow, "select sku from item order by id", "bolt, nut, gear")
             .await;
+    }
+}
+
+async fn an_old_snapshot_hides_no_migration(engine: Engine) {
+    let child = "create table part (id integer primary key, item integer, foreign key (item) references item (id) on delete cascade);
+                 insert into part values (1, 1)";
+    let column = "alter table item add column shelf integer; update item set shelf = 7";
+    let (update, delete) = ("update item set qty = 0 where id = 1", "delete from item where id = 1");
+    let stage = Stage::with_items(engine, &["create table other as select 1 as id"]).await;
+    let mut shell = stage.shell(&[]).await;
+    for (migration, sql) in [(child, delete), (column, delete), (&audit_trigger(engine).join(";"), update)] {
+        println!("after {migration}");
+        stage.assert_undone(&mut shell, sql).await;
+        shell.begin().await;
+        shell.op("local_begin").await;
+        shell.sql("select * from other").await;
+        stage.db.run(migration).await;
+        let migrated = stage.db.dump().await;
+        let refusal = shell.try_sql(sql, &[]).await.err().map(|failure| failure.message);
+        let causes = ["has been migrated", "definition has changed", "trigger item_audit"];
+        assert!(refusal.iter().all(|why| causes.iter().any(|cause| why.contains(cause))), "{refusal:?}");
+        shell.op(if refusal.is_some() { "local_rollback" } else { "local_commit" }).await;
+        shell.op("rollback").await;
+        stage.db.dump().await.assert_same(&migrated);
+        stage.assert_undone_or_refused(&mut shell, sql).await;
     }
 }

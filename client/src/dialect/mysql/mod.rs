@@ -6,6 +6,7 @@ mod grants;
 mod hidden;
 mod insert;
 mod one_row;
+mod snapshot;
 mod values;
 mod witness;
 
@@ -66,11 +67,15 @@ impl Dialect for MySql {
     }
 
     async fn load(&self, site: &mut Site<'_>, name: &Name) -> Result<Option<Table>> {
-        catalog::load(site, name).await
+        let table = catalog::load(site, name).await?;
+        if let Some(table) = &table {
+            snapshot::require_current(site, table).await?;
+        }
+        Ok(table)
     }
 
     async fn shape(&self, site: &mut Site<'_>, _: &Name, table: &Table, children: bool) -> Result<Shape> {
-        witness::shape(site.wire, table, children).await
+        witness::shape(site, table, children).await
     }
 
     async fn routines(&self, wire: &mut dyn Wire, calls: &[Call]) -> Result<Vec<Routine>> {

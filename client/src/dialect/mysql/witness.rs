@@ -8,10 +8,10 @@
 use sqlx::mysql::MySqlDatabaseError;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{catalog, literal};
+use super::{catalog, literal, snapshot};
 use crate::{
-    dialect::{Result, Wire, database_error, has_code},
-    schema::{Shape, Table},
+    dialect::{Result, database_error, has_code},
+    schema::{Shape, Site, Table},
 };
 
 const UNKNOWN_STATEMENT: u16 = 1243;
@@ -34,7 +34,8 @@ pub(super) fn error_number(error: &sqlx::Error) -> Option<u16> {
     Some(database_error(error)?.try_downcast_ref::<MySqlDatabaseError>()?.number())
 }
 
-pub(super) async fn shape(wire: &mut dyn Wire, table: &Table, children: bool) -> Result<Shape> {
+pub(super) async fn shape(site: &mut Site<'_>, table: &Table, children: bool) -> Result<Shape> {
+    let wire = &mut *site.wire;
     if table.witness_sql.is_empty() {
         return catalog::shape(wire, table, children).await;
     }
@@ -52,12 +53,15 @@ pub(super) async fn shape(wire: &mut dyn Wire, table: &Table, children: bool) ->
          SET @rescind_probe = 1.25",
         literal(&table.witness_sql)
     );
-    match wire.script(prepare).await {
+    let is_prepared = match wire.script(prepare).await {
         // The server may have all the prepared statements that it allows.
-        Err(error) if has_code(&error, &["42"]) => return catalog::shape(wire, table, children).await,
-        prepared => prepared?,
+        Err(error) if has_code(&error, &["42"]) => false,
+        prepared => prepared.map(|_| true)?,
     };
     let shape = catalog::shape(wire, table, true).await?;
-    wire.script(format!("SET @{name} = {}", digest(&shape))).await?;
+    snapshot::require_current(site, table).await?;
+    if is_prepared {
+        site.wire.script(format!("SET @{name} = {}", digest(&shape))).await?;
+    }
     Ok(shape)
 }
