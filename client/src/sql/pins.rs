@@ -154,7 +154,10 @@ fn comparison(source: &Source, term: Span) -> Option<Pin> {
     let operator = source.find(term, &["=", "==", "in", "<=>", "is"]);
     let distinct = source.is(operator + 1, "not") && source.is(operator + 2, "distinct");
     let (left, right) = (span(term.start, operator), span(operator + if distinct { 4 } else { 1 }, term.end));
-    if right.is_empty() || source.find(right, &["=", "is", "in", "<>", "!=", "<", ">", "collate"]) < right.end
+    let binds_first = source.find(left, &["between", "like"]) < left.end;
+    if right.is_empty()
+        || binds_first
+        || source.find(right, &["=", "is", "in", "<>", "!=", "<", ">", "collate"]) < right.end
     {
         None
     } else if source.is_any(operator, &["<=>", "is"]) {

@@ -107,7 +107,8 @@ fn only_constants_pin_a_column() {
     assert_eq!(pinned("a = 1 and b = 2 or c = 3"), "");
     assert_eq!(pinned("a = 1 and b = 2 or a = 3"), "a");
     assert_eq!(pinned("LOWER((t.a)::character varying(9)) = lower($1)"), "lower a ");
-    assert_eq!(pinned("a = b + 1 and c = random() and d in (select 1)"), "");
+    assert_eq!(pinned("a = b + 1 and c = random() and d in (select 1 from u)"), "");
+    assert_eq!(pinned("a in (select unnest($1))"), "a");
 }
 
 #[test]
