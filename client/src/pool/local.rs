@@ -40,6 +40,8 @@ pub(super) struct State {
     pub used: bool,
     /// It can't go on until it is rolled back to fewer levels than this.
     broken: Option<usize>,
+    /// It has once waited in vain for news of the server, and goes by the last.
+    pub waited_for_standing: bool,
     statement_savepoint: bool,
     idle_limited: bool,
     /// For a transaction that a group shares, the longest time to one of its deadlines.

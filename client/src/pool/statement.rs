@@ -1,6 +1,6 @@
 //! Decides how a statement may run: as it is, under global locks, or not at all.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{attempt::Attempts, local::Local, runs_own_statement};
 use crate::{
@@ -12,6 +12,8 @@ use crate::{
     sql::{Action, Flavor, Plan},
     undo::Standing,
 };
+
+const STANDING_WAIT: Duration = Duration::from_secs(1);
 
 impl Local {
     /// Whether a read can be sent with nothing done first.
@@ -93,13 +95,25 @@ impl Local {
         answer
     }
 
+    /// Reading it anew takes another connection, which an open transaction may itself be in the way of: on SQLite,
+    /// and behind a pooler that has no more.
+    async fn standing(&mut self) -> Result<Arc<Standing>> {
+        let store = &self.home.store;
+        let Some(last) = store.last_standing().filter(|_| self.is_open()) else {
+            return store.standing().await;
+        };
+        if self.syntax().flavor != Flavor::Sqlite && !self.state.waited_for_standing {
+            match tokio::time::timeout(STANDING_WAIT, store.standing()).await {
+                Ok(standing) => return standing,
+                Err(_) => self.state.waited_for_standing = true,
+            }
+        }
+        Ok(last)
+    }
+
     async fn protect(&mut self, wire: &mut dyn Wire, plan: &Plan) -> Result<()> {
         let home = self.home.clone();
-        // Another SQLite connection may be unable to read while this one writes.
-        let standing = match home.store.last_standing() {
-            Some(standing) if self.is_open() && self.syntax().flavor == Flavor::Sqlite => standing,
-            _ => home.store.standing().await?,
-        };
+        let standing = self.standing().await?;
         let joined = self.state.branch.as_ref().map(Branch::xid);
         match (joined, crate::current_xid()) {
             (Some(own), Some(now)) if own != Some(now) => {

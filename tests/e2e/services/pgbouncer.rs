@@ -70,4 +70,23 @@ async fn transfers_commit_and_roll_back_on_postgres() {
     futures_util::future::join_all((1..=8).map(transfer)).await;
     assert_eq!(db.rows("select * from accounts order by id").await, "1 80, 2 100, 12 2, 14 4, 16 6, 18 8");
     db.drained().await;
+
+    // Open transactions hold all three of PgBouncer's server connections, so none can wait for a fourth.
+    let lone = pool.allow_lone_writes();
+    let mut open = Vec::new();
+    for id in [1, 2, 12] {
+        let mut local = lone.begin().await.unwrap();
+        sqlx::query("update accounts set balance = 0 where id = $1")
+            .bind(id)
+            .execute(&mut *local)
+            .await
+            .unwrap();
+        open.push((id, local));
+    }
+    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+    for (id, mut local) in open {
+        let delete = sqlx::query("delete from accounts where id = $1").bind(id).execute(&mut *local);
+        assert_eq!(delete.await.unwrap().rows_affected(), 1);
+        local.commit().await.unwrap();
+    }
 }
