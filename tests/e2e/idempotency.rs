@@ -12,12 +12,13 @@ use rescind::{Error, ErrorKind, IdempotencyKey};
 use rescind_tests::{Cluster, Engine, eventually, on_engines, on_every_engine};
 use sqlx::Sqlite;
 
-use crate::service::{Db, Service, client};
+use crate::service::{Db, Service, client, execute};
 
 on_every_engine!(
     a_key_commits_once_until_it_expires<DB>,
     a_concurrent_duplicate_waits_for_the_first<DB>,
     expired_keys_are_swept_unless_undecided<DB>,
+    claims_of_one_key_stand_in_one_line<DB>,
 );
 on_engines!([postgres] a_serializable_default_fails_no_key<DB>);
 
@@ -189,4 +190,25 @@ async fn a_stored_result_keeps_every_bit_of_its_floats() {
     for result in [first.clone(), Vec::new()] {
         assert!(service.pool.once(key("k"), async { anyhow::Ok(result) }).await.unwrap() == first);
     }
+}
+
+/// One that met the undecided row, and one that came after its undo, must not each get half of the key's locks.
+async fn claims_of_one_key_stand_in_one_line<DB: Db>(engine: Engine) {
+    let cluster = Cluster::start(1).await;
+    let Service { rescind, pool, db } = &Service::<DB>::start(engine, client(&cluster)).await;
+    let (holder, insert) = (rescind.begin("holder").await.unwrap(), "insert into account values (9, 0)");
+    let claim =
+        async || rescind.transaction("claim", execute(pool, insert)).await.err().map(|error| error.kind());
+    let queued = || tokio::time::sleep(Duration::from_millis(500));
+    holder.scope(execute(pool, insert)).await.unwrap();
+    let (first, (second, ())) = tokio::join!(claim(), async {
+        queued().await;
+        holder.scope(execute(pool, "delete from account where id = 9")).await.unwrap();
+        tokio::join!(claim(), async {
+            queued().await;
+            holder.commit().await.unwrap();
+        })
+    });
+    assert_eq!(Vec::from_iter(first.into_iter().chain(second)), [ErrorKind::Database]);
+    assert_eq!(db.number("select count(*) from account").await, 4);
 }

@@ -165,6 +165,12 @@ impl<'a> Miss<'a> {
                     // Whoever frees or claims the key's entry holds the row too. Its children hold only
                     // the entry, and matter only if they kept it from going.
                     (_, Cause::Obstructed) if table.key == Some(index) => locks.entry(table, row, index),
+                    // An insert that then succeeds needs both. Asking for them apart could deadlock with another.
+                    (_, Cause::Skipped | Cause::Duplicate | Cause::FailedUpsert)
+                        if table.children.is_empty() && table.key == Some(index) =>
+                    {
+                        locks.entry(table, row, index)
+                    }
                     _ if table.key == Some(index) => {}
                     (EntryKind::Exclusion, Cause::Unmatched) => {}
                     (EntryKind::Exclusion, Cause::Skipped) if row.entries[index].is_none() => {}
