@@ -1,6 +1,6 @@
 //! What all the handles and connections of one wrapped pool share.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use quick_cache::{Weighter, sync::Cache};
 use rescind_proto::{BranchRef, Xid};
@@ -71,9 +71,9 @@ impl Home {
         let changes = |statements: &[Vec<Inverse>]| statements.iter().any(|inverses| !inverses.is_empty());
         let references: Vec<_> =
             branches.iter().map(|(_, statements)| changes(statements).then(new)).collect();
-        let cluster = self.attachment.ready().await?;
+        let (cluster, at) = (self.attachment.ready().await?, SystemTime::now());
         let records = branches.iter().zip(&references).filter_map(|(&(xid, statements), branch)| {
-            Some((Stamp { xid, branch: branch.as_ref()?, cluster }, statements))
+            Some((Stamp { xid, branch: branch.as_ref()?, cluster, at }, statements))
         });
         self.store.log.write(wire, records.collect()).await?;
         Ok(references)

@@ -50,15 +50,16 @@ pub(crate) struct Stamp<'a> {
     pub xid: Xid,
     pub branch: &'a BranchRef,
     pub cluster: u64,
+    pub at: SystemTime,
 }
 
 impl Stamp<'_> {
     /// One part of a record, in the order of [`COLUMNS`].
     pub(super) fn row(&self, part: i64, format: i64, bytes: Value) -> [Value; 9] {
-        let Self { xid, branch, cluster } = *self;
-        let now_us = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as i64);
+        let Self { xid, branch, cluster, at } = *self;
+        let at_us = at.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64);
         let [id, part, cluster, format, at] =
-            [branch.id, part, cluster as i64, format, now_us].map(Value::Int);
+            [branch.id, part, cluster as i64, format, at_us].map(Value::Int);
         let [xid, role, server] =
             [&xid.to_string(), &branch.role, &branch.server].map(|text| text.as_str().into());
         [xid, id, part, cluster, format, at, role, server, bytes]

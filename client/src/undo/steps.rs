@@ -113,7 +113,11 @@ impl Store {
         let reference =
             BranchRef { id: rand::random(), role: STEP_ROLE.into(), server: standing.server.id.clone() };
         let named = BranchRef { role: handler.into(), ..reference.clone() };
-        let row = Stamp { xid, branch: &named, cluster }.row(0, STEP_FORMAT, record.encode());
+        let row = Stamp { xid, branch: &named, cluster, at: SystemTime::now() }.row(
+            0,
+            STEP_FORMAT,
+            record.encode(),
+        );
 
         let mut own = self.begin().await?;
         own.wire.run(self.log.insert([row])).await?;
