@@ -37,6 +37,7 @@ pub(crate) struct Lookup<'a> {
     pub kinds: Vec<&'a str>,
     /// Each column as it is to be compared. NUL stands for the table's alias and a dot.
     operands: Vec<String>,
+    pub operators: Vec<&'a str>,
     pub locking: bool,
 }
 
@@ -50,6 +51,10 @@ impl<'a> Lookup<'a> {
             columns: columns.to_vec(),
             kinds,
             operands: columns.iter().map(operand).collect(),
+            operators: columns
+                .iter()
+                .map(|at| table.columns[*at].equality.as_deref().unwrap_or("="))
+                .collect(),
             locking: true,
         }
     }
@@ -73,7 +78,8 @@ impl<'a> Lookup<'a> {
             }
         };
         let operands = columns.iter().zip(referenced).map(operand).collect();
-        Self { kinds: Self::by(parent, referenced).kinds, operands, ..Self::by(child, &columns) }
+        let Self { kinds, operators, .. } = Self::by(parent, referenced);
+        Self { kinds, operands, operators, ..Self::by(child, &columns) }
     }
 
     pub fn locking(self, locking: bool) -> Self {
@@ -88,7 +94,7 @@ impl<'a> Lookup<'a> {
         keys: &[K],
         query: &mut Query,
     ) {
-        let single = self.columns.len() == 1;
+        let single = self.operators == ["="];
         let operands: Vec<_> = self.operands.iter().map(|operand| operand.replace('\0', prefix)).collect();
         for (row, key) in keys.iter().enumerate() {
             for (part, value) in key.borrow().iter().enumerate() {
@@ -96,10 +102,13 @@ impl<'a> Lookup<'a> {
                 match (single, row, part) {
                     (true, 0, _) => query.push("(").push(column).push(" IN ("),
                     (true, ..) => query.push(", "),
-                    (_, 0, 0) => query.push("((").push(column).push(" = "),
-                    (_, _, 0) => query.push(") OR (").push(column).push(" = "),
-                    _ => query.push(" AND ").push(column).push(" = "),
+                    (_, 0, 0) => query.push("(("),
+                    (_, _, 0) => query.push(") OR ("),
+                    _ => query.push(" AND "),
                 };
+                if !single {
+                    query.push(column).push(" ").push(self.operators[part]).push(" ");
+                }
                 dialect.bind(self.kinds[part], value, query);
             }
         }

@@ -110,6 +110,8 @@ pub(crate) struct Column {
     pub cast: String,
     /// Follows it in a comparison, where its index has a collation of its own.
     pub collate: String,
+    /// Its type's own `=`, with the schema, since an extension's may be off the search path.
+    pub equality: Option<String>,
     /// A generated column's is its expression.
     pub default: Option<String>,
     pub not_null: bool,
@@ -122,6 +124,8 @@ pub(crate) struct Column {
     pub invisible: bool,
     /// An integer, or a decimal of fixed scale.
     pub exact_number: bool,
+    /// MySQL's TEXT, BLOB, JSON and geometry. In an upsert, assigning to one may overwrite its `VALUES(column)`.
+    pub blob: bool,
     /// A CHECK reads it together with another column.
     pub entangled: bool,
 }

@@ -49,10 +49,11 @@ impl Suspects {
             self.table.columns_named(if self.of_parent { &self.key.referenced } else { &self.key.columns });
         let lookup = Lookup::children(&child, &self.key.columns, &self.table, &own).locking(false);
         let flavor = child.flavor;
-        let pair = |(own, theirs): (&String, &String)| {
-            format!("p.{} = t.{}", flavor.quote(theirs), flavor.quote(own))
+        let pair = |((own, theirs), equals): ((&String, &String), &&str)| {
+            format!("p.{} {equals} t.{}", flavor.quote(theirs), flavor.quote(own))
         };
-        let pairs: Vec<_> = self.key.columns.iter().zip(&self.key.referenced).map(pair).collect();
+        let pairs = self.key.columns.iter().zip(&self.key.referenced).zip(&lookup.operators);
+        let pairs: Vec<_> = pairs.map(pair).collect();
         let parent = self.key.parent.quoted(flavor);
         let lock = if flavor == Flavor::MySql { " LOCK IN SHARE MODE" } else { "" };
         let orphaned =

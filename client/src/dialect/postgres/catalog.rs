@@ -47,6 +47,7 @@ struct Attribute {
     type_schema: Option<String>,
     declared: Option<String>,
     collation: Option<String>,
+    equality: Option<String>,
     hashable: bool,
     sendable: bool,
     /// For a multirange, the schema and name of its ranges' type.
@@ -122,7 +123,7 @@ struct TriggerFunction {
 }
 
 /// A hash of the catalog rows' versions, which any DDL on the table changes.
-fn shape_sql(table: &str, partitioned: bool) -> String {
+pub(super) fn shape_sql(table: &str, partitioned: bool, role: &str) -> String {
     let among = match partitioned {
         true => {
             "ANY (ARRAY(SELECT relid FROM pg_partition_tree(c.oid) UNION SELECT * FROM pg_partition_ancestors(c.oid)))"
@@ -130,7 +131,7 @@ fn shape_sql(table: &str, partitioned: bool) -> String {
         false => "c.oid",
     };
     format!(
-        "(SELECT md5(record_send(ROW(c.oid, c.xmin, current_user, \
+        "(SELECT md5(record_send(ROW(c.oid, c.xmin, {role}, \
          ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0), \
          ARRAY(SELECT xmin FROM pg_index WHERE indrelid = {among}), \
          CASE WHEN relhastriggers OR relkind = 'p' THEN ARRAY(SELECT ROW(t.xmin, CASE WHEN NOT tgisinternal THEN \
@@ -142,7 +143,7 @@ fn shape_sql(table: &str, partitioned: bool) -> String {
 
 pub(super) async fn load(site: &mut Site<'_>, name: &Name) -> Result<Option<Table>> {
     let written = literal(&name.quoted(Postgres));
-    let shapes = [false, true].map(|partitioned| shape_sql(&written, partitioned));
+    let shapes = [false, true].map(|partitioned| shape_sql(&written, partitioned, "current_user"));
     let definition =
         fill(include_str!("table.sql"), &[("table", written.clone()), ("role", literal(site.role))]);
     // The shape is read first: if a migration comes between the two, the definition is only read again.
@@ -230,6 +231,7 @@ impl Attribute {
             exact_number: matches!(self.kind().as_str(), "int2" | "int4" | "int8")
                 || (self.type_name == "numeric" && declared.is_some()),
             cast: cast + &collate,
+            equality: self.equality.clone(),
             // With its size where that shapes its values, so that a change of that converts the old ones.
             kind: match (&self.range, size) {
                 (Some([schema, name]), _) => {
@@ -325,8 +327,9 @@ fn add_index(table: &mut Table, attributes: &[Attribute], index: &Index) {
     let scoped = |sql: String| if plain { sql } else { unqualified(&sql) };
     let parts = || index.parts.iter().map(part).collect::<Vec<_>>();
     let terms = |table: &Table| {
+        let equality = |name: &String| table.columns[table.column(name)?].equality.clone();
         let term = |part: &IndexPart| Term {
-            operator: part.operator.clone(),
+            operator: part.operator.clone().or_else(|| part.column.as_ref().and_then(equality)),
             collate: part.collation.iter().map(|name| format!(" COLLATE {name}")).collect(),
             ..table.term(part.column.as_deref(), &format!("({})", part.sql))
         };
@@ -386,11 +389,10 @@ fn add_foreign_key(table: &mut Table, attributes: &[Attribute], found: &Referenc
         |parts| hash(parts, false, None),
     ));
     if !found.valid {
-        let pairs = key
-            .referenced
-            .iter()
-            .zip(&own)
-            .map(|(theirs, own)| format!("rescind_parent.{} = {own}", Postgres.quote(theirs)));
+        let pairs = found.referenced.iter().zip(&own).map(|(theirs, own)| {
+            let equals = theirs.equality.as_deref().unwrap_or("=");
+            format!("rescind_parent.{} {equals} {own}", Postgres.quote(&theirs.name))
+        });
         let (parent, pairs) = (key.parent.quoted(Postgres), pairs.collect::<Vec<_>>().join(" AND "));
         let orphan = format!(
             "num_nulls({}) = 0 AND NOT EXISTS (SELECT FROM {parent} AS rescind_parent WHERE {pairs})",

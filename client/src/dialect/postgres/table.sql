@@ -45,6 +45,8 @@ WITH RECURSIVE own AS (
     'name', attname, 'id', a.attnum, 'type_name', t.typname, 'type_schema', nullif(n.nspname, 'pg_catalog'),
     'declared', CASE WHEN modifier >= 0 THEN format_type(t.oid, modifier) END,
     'collation', CASE WHEN attcollation NOT IN (0, 100) THEN attcollation::regcollation::text END,
+    'equality', (SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator WHERE n.nspname <> 'pg_catalog'
+      AND oprname = '=' AND oprleft = t.oid AND oprright = t.oid AND oprnamespace = n.oid AND t.typtype = 'b'),
     'hashable', a.atttypid NOT IN (TABLE unhashable),
     'sendable', NOT EXISTS (SELECT FROM nested JOIN pg_type n ON n.oid = nested.type
       WHERE nested.root = a.atttypid AND (n.typreceive::oid = 0 OR (n.typtype = 'm' AND path <> '{}'))),
