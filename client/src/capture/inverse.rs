@@ -274,7 +274,9 @@ fn render(changes: &[Change], wave: &order::Wave, counters: Option<&Counters>, s
                 })
         };
         let stamped = |column: usize| match verb {
-            Verb::Insert => table.is_stamped(column, INSERT) || table.is_corrected(column),
+            Verb::Insert if !table.is_set(column, INSERT) => false,
+            // An UPDATE's stamp too, which an INSERT trigger may fill in where it is missing.
+            Verb::Insert => table.is_stamped(column, INSERT | UPDATE) || table.is_corrected(column),
             _ => table.is_stamped(column, UPDATE),
         };
         let field = |column: &usize| match (counted(column), stamped(*column)) {

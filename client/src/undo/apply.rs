@@ -122,7 +122,13 @@ impl Applier<'_> {
             query.push("CASE");
             for row in rows {
                 by_key.matches(self.dialect, "", &[&row.key], query.push(" WHEN "));
-                self.value(place, row, query.push(" THEN "));
+                query.push(" THEN ");
+                // MariaDB takes a NULL parameter for a string, and would store the other rows' BIT or YEAR as one.
+                if self.table.flavor == Flavor::MySql && row.restore[place].is_null() {
+                    query.push("NULL");
+                } else {
+                    self.value(place, row, query);
+                }
             }
             query.push(" END");
         }

@@ -236,7 +236,7 @@ impl Insert<'_> {
         let (all, mut sql) = (self.statement.plan.statement, Splice::new(self.source));
         let fixes = prediction.depends == Depends::OnChance && !rows.is_empty();
         let mut written = if fixes { self.fix_chance(&mut sql, prediction, rows) } else { all.start };
-        if let Some(first) = self.write.assignments.first() {
+        if let Some((first, last)) = self.write.assignments.first().zip(self.write.assignments.last()) {
             // The affected count does not tell an insert from an update that changes nothing.
             let set = first.columns.first().map_or("", |one| &one.column);
             let own = format!("{}.{}", MySql.quote(&self.table.name.table), MySql.quote(set));
@@ -245,6 +245,10 @@ impl Insert<'_> {
             if matches!(self.write.rows, Rows::Query(_)) && !self.source.is(first.value.start, "default") {
                 sql.piece(span(std::mem::replace(&mut written, first.value.end), first.value.start));
                 sql.text(counted).piece(first.value).text(", NULL)");
+            } else if self.table.column(set).is_some_and(|at| self.table.columns[at].blob) {
+                // By then nothing reads its VALUES(column).
+                sql.piece(span(std::mem::replace(&mut written, last.whole.end), last.whole.end));
+                sql.text(&format!(", {own} = {counted} {own}, {own})"));
             } else {
                 sql.piece(span(std::mem::replace(&mut written, first.whole.start), first.whole.start));
                 sql.text(&format!("{own} = {counted} {own}, {own}),"));

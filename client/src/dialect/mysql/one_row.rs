@@ -146,7 +146,8 @@ fn stashing(statement: &Statement<'_>, target: &Target<'_>, alias: &str) -> Opti
     // A value of another type might not come through an expression as it was.
     let unharmed = |at: &usize| {
         let column = &table.columns[*at];
-        let exact = column.exact_number || column.kind.starts_with("text");
+        let spoils_values = column.blob && statement.writes[0].is_upsert();
+        let exact = column.exact_number || (column.kind.starts_with("text") && !spoils_values);
         exact && !column.generated && !column.auto_increment && !table.key_columns().contains(at)
     };
     let spare = target.effect.columns.iter().copied().chain(0..table.columns.len()).find(unharmed)?;

@@ -91,7 +91,9 @@ impl Type {
         };
         let exact_number =
             name.ends_with("int") && name != "point" && name != "multipoint" || name == "decimal";
-        Column { kind, read: read.into(), cast, exact_number, ..Column::default() }
+        let is_string = kind == "bytes" || kind == "json" || kind.starts_with("text");
+        let blob = is_string && !name.ends_with("char") && !name.ends_with("binary");
+        Column { kind, read: read.into(), cast, exact_number, blob, ..Column::default() }
     }
 
     fn converted(&self) -> String {
