@@ -1,6 +1,6 @@
 //! Schema changes under a running service, and between a write and its rollback.
 
-use rescind_tests::{Engine, on_engines, on_every_engine, on_every_server};
+use rescind_tests::{Engine, on_every_engine, on_every_server};
 
 use crate::stage::{Stage, audit_trigger};
 
@@ -11,7 +11,7 @@ on_every_engine!(
     a_rollback_after_a_migration_is_exact_or_stops,
 );
 on_every_server!(a_rollback_never_squeezes_a_value_into_a_narrowed_column);
-on_engines!([mariadb mysql] an_old_snapshot_hides_no_migration);
+on_every_server!(an_old_snapshot_hides_no_migration);
 
 /// The same statements each time, so that whatever was cached for them is out of date.
 async fn a_running_service_follows_migrations(engine: Engine) {
@@ -125,11 +125,15 @@ async fn an_old_snapshot_hides_no_migration(engine: Engine) {
         stage.assert_undone(&mut shell, sql).await;
         shell.begin().await;
         shell.op("local_begin").await;
+        if engine.is_postgres() {
+            shell.sql("set transaction isolation level repeatable read").await;
+        }
         shell.sql("select * from other").await;
         stage.db.run(migration).await;
         let migrated = stage.db.dump().await;
         let refusal = shell.try_sql(sql, &[]).await.err().map(|failure| failure.message);
-        let causes = ["has been migrated", "definition has changed", "trigger item_audit"];
+        let causes =
+            ["has been migrated", "definition has changed", "trigger item_audit", "could not serialize"];
         assert!(refusal.iter().all(|why| causes.iter().any(|cause| why.contains(cause))), "{refusal:?}");
         shell.op(if refusal.is_some() { "local_rollback" } else { "local_commit" }).await;
         shell.op("rollback").await;

@@ -15,6 +15,14 @@ impl Finding {
     }
 }
 
+impl Table {
+    pub fn newer_than_snapshot(&self) -> sqlx::Error {
+        let message =
+            format!("{} has been migrated since this local transaction first read; run it again", self.label);
+        Error::new(ErrorKind::LockConflict, message).with_table(&self.label).into()
+    }
+}
+
 impl Site<'_> {
     /// Refuses the write if it can't be seen, or with `undoable`, if it could not be undone.
     pub async fn admit(&mut self, table: &Table, events: Events, undoable: bool) -> Result<()> {

@@ -3,7 +3,6 @@
 
 use super::literal;
 use crate::{
-    Error, ErrorKind,
     dialect::{Result, Value, Wire},
     schema::{Site, Table},
 };
@@ -16,9 +15,7 @@ pub(super) async fn require_current(site: &mut Site<'_>, table: &Table) -> Resul
     if outline(site.wire, table).await? == outline(&mut *spare.aside(), table).await? {
         return Ok(());
     }
-    let message =
-        format!("{} has been migrated since this local transaction first read; run it again", table.label);
-    Err(Error::new(ErrorKind::LockConflict, message).with_table(&table.label).into())
+    Err(table.newer_than_snapshot())
 }
 
 async fn outline(wire: &mut dyn Wire, table: &Table) -> Result<Vec<Vec<String>>> {

@@ -5,6 +5,7 @@ mod catalog;
 mod merge;
 mod rewrite;
 mod routines;
+mod snapshot;
 mod values;
 mod witness;
 
@@ -58,7 +59,11 @@ impl Dialect for Postgres {
     }
 
     async fn load(&self, site: &mut Site<'_>, name: &Name) -> Result<Option<Table>> {
-        catalog::load(site, name).await
+        let table = catalog::load(site, name).await?;
+        if let Some(table) = &table {
+            snapshot::require_current(site, table).await?;
+        }
+        Ok(table)
     }
 
     async fn shape(&self, site: &mut Site<'_>, _: &Name, table: &Table, _: bool) -> Result<Shape> {

@@ -5,6 +5,7 @@
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::snapshot::{MAY_BE_OLD, require_current};
 use crate::{
     dialect::{Query, Result, Value},
     schema::{Shape, Site, Table},
@@ -25,8 +26,11 @@ pub(super) async fn shape(site: &mut Site<'_>, table: &Table, witness: &Value) -
     if site.catalog.witnesses.get(&key).is_some() {
         return Ok(Shape { own: table.shape.own.clone(), children: None });
     }
-    let rows = site.wire.rows(Query::own(format!("SELECT {}", table.shape_sql), [])).await?;
+    let rows = site.wire.rows(Query::own(format!("SELECT {}, {MAY_BE_OLD}", table.shape_sql), [])).await?;
     let own = rows[0][0].bytes().to_vec();
+    if rows[0][1].bytes() == [1] {
+        require_current(site, table).await?;
+    }
     if own == table.shape.own && !witness.bytes().is_empty() {
         site.catalog.witnesses.insert(key, ());
     }
