@@ -18,6 +18,15 @@ pub(super) const WHOLE_TABLE: u8 = 2;
 
 pub(super) async fn capture(site: &mut Site<'_>, statement: &Statement<'_>) -> Result<Option<Vec<Change>>> {
     let (source, write, doubts) = (&statement.plan.source, &statement.writes[0], statement.hints.doubts);
+    let is_set = |read: &str| {
+        let mut sets = write.assignments.iter().flat_map(|one| one.value.all());
+        sets.any(|at| source.is(at + 1, ":=") && source.token(at).eq_ignore_ascii_case(read))
+    };
+    if write.filter.all().map(|at| source.token(at)).any(|token| token.starts_with('@') && is_set(token)) {
+        return Err(refusal(
+            "its filter reads a variable that it sets as it goes; select the rows' keys first",
+        ));
+    }
     let mut targets = targets(site, write).await?;
     for Target { table, effect, item } in &mut targets {
         site.admit(table, effect.events, statement.undoable).await?;
