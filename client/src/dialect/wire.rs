@@ -95,6 +95,21 @@ impl Query {
         self
     }
 
+    /// Appends rows as VALUES lists them.
+    pub fn push_rows<C>(
+        &mut self,
+        rows: impl IntoIterator<Item: IntoIterator<Item = C>>,
+        mut push_cell: impl FnMut(C, &mut Self),
+    ) {
+        for (index, row) in rows.into_iter().enumerate() {
+            self.push(if index > 0 { ", (" } else { "(" });
+            for (place, cell) in row.into_iter().enumerate() {
+                push_cell(cell, self.push(if place > 0 { ", " } else { "" }));
+            }
+            self.push(")");
+        }
+    }
+
     pub fn recurring(self, recurs: bool) -> Self {
         Self { recurs, ..self }
     }

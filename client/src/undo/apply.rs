@@ -91,19 +91,8 @@ impl Applier<'_> {
             self.fit.fields.iter().map(|column| self.table.columns[*column].sql.as_str()).collect();
         let overriding = if self.table.flavor == Flavor::Postgres { " OVERRIDING SYSTEM VALUE" } else { "" };
         query.push("(").push(&names.join(", ")).push(")").push(overriding).push(" VALUES ");
-        for (index, row) in rows.iter().enumerate() {
-            for (place, (field, value)) in self.inverse.fields.iter().zip(&row.restore).enumerate() {
-                query.push(if place > 0 {
-                    ", "
-                } else if index > 0 {
-                    "), ("
-                } else {
-                    "("
-                });
-                self.dialect.bind(&field.kind, value, query);
-            }
-        }
-        query.push(")");
+        let cells = rows.iter().map(|row| self.inverse.fields.iter().zip(&row.restore));
+        query.push_rows(cells, |(field, value), query| self.dialect.bind(&field.kind, value, query));
     }
 
     fn assignments(&self, rows: &[&InverseRow], query: &mut Query) {

@@ -131,19 +131,7 @@ INSERT INTO {database} (only_row, format, id) VALUES (1, {FORMAT}, {id}) {skip};
 
     pub(super) fn insert(&self, rows: impl IntoIterator<Item = [Value; 9]>) -> Query {
         let mut query = Query::own(format!("INSERT INTO {} ({COLUMNS}) VALUES ", self.undo_log), []);
-        for (index, row) in rows.into_iter().enumerate() {
-            for (place, value) in row.into_iter().enumerate() {
-                query.push(if place > 0 {
-                    ", "
-                } else if index > 0 {
-                    "), ("
-                } else {
-                    "("
-                });
-                self.dialect.param(value, &mut query);
-            }
-        }
-        query.push(")");
+        query.push_rows(rows, |value, query| self.dialect.param(value, query));
         query
     }
 
