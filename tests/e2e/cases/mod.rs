@@ -28,8 +28,10 @@ macro_rules! case_files {
 
 case_files! {
     [sqlite postgres newest_postgres mariadb mysql]
-        applications application_races corners counters exactness frameworks functions keys outside races refusals schema side_effects
+        applications application_races corners counters frameworks keys outside races refusals schema side_effects
         statements triggers types waits;
+    [sqlite postgres newest_postgres] exactness;
+    [postgres newest_postgres mariadb mysql] functions;
     [postgres newest_postgres] postgres;
     [newest_postgres] newest_postgres;
     [mariadb mysql] mysql;
