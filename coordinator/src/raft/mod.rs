@@ -193,7 +193,9 @@ impl<D: Disk> Replica<D> {
     /// The term, if this node leads it, has applied all earlier terms, and is not handing over.
     pub(crate) fn serving_term(&self) -> Option<u64> {
         let raft = &self.raw.raft;
-        let is_serving = raft.state == StateRole::Leader && raft.lead_transferee.is_none();
+        // A leader that applies its own removal stays one, and with one voter left raft would confirm its reads unasked.
+        let is_serving =
+            raft.state == StateRole::Leader && raft.promotable() && raft.lead_transferee.is_none();
         (is_serving && raft.raft_log.match_term(self.applied, raft.term)).then_some(raft.term)
     }
 

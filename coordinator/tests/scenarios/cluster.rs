@@ -11,7 +11,7 @@ use raft::prelude::{Entry, HardState, Snapshot};
 use rescind_coordinator::{
     leader::SessionId,
     node::{Config, Envelope, Identity, Input, Limits, Network, Node, TICK_MS},
-    raft::{Disk, founding},
+    raft::{Disk, Stored, founding},
     state::{Member, State},
 };
 use rescind_proto::ServerMessage;
@@ -79,14 +79,20 @@ pub fn identity(id: u64) -> Arc<Identity> {
 
 impl Cluster {
     pub fn start(limits: Limits, state: &State, seed: u8) -> Self {
+        let mut cluster = Self::on(limits, || founding(1..=3, state.encode()), seed);
+        cluster.await_leader();
+        cluster
+    }
+
+    /// Every node starts from what `stored` gives, with no leader yet.
+    pub fn on(limits: Limits, stored: impl Fn() -> Stored, seed: u8) -> Self {
         let wires = Wires::default();
         let node = |id| {
             let peers = (1..=3).map(|id| (id, identity(id).member.address.clone())).collect();
             let config = Config { identity: (*identity(id)).clone(), peers, limits };
-            Node::new(config, NoDisk, founding(1..=3, state.encode()), wires.clone(), [seed + id as u8; 32])
-                .unwrap()
+            Node::new(config, NoDisk, stored(), wires.clone(), [seed + id as u8; 32]).unwrap()
         };
-        let mut cluster = Self {
+        Self {
             nodes: (1..=3).map(node).collect(),
             wires,
             leader: 0,
@@ -94,9 +100,7 @@ impl Cluster {
             deaf: None,
             appends: [0; 3],
             clock_ms: 0,
-        };
-        cluster.await_leader();
-        cluster
+        }
     }
 
     pub fn state(&self) -> &State {

@@ -1,10 +1,18 @@
 //! What a node does about peers that are broken, wiped or astray.
 
-use raft::prelude::{Entry, Message, MessageType};
+use protobuf::Message as _;
+use raft::prelude::{ConfChange, ConfChangeType, Entry, EntryType, Message, MessageType};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use rescind_coordinator::node::{Envelope, Input, Limits, TICK_MS};
+use rescind_coordinator::{
+    node::{Envelope, Input, Limits, TICK_MS},
+    raft::{Stored, founding},
+    state::State,
+};
 
-use crate::{cluster::identity, play::Play};
+use crate::{
+    cluster::{Cluster, identity},
+    play::Play,
+};
 
 /// From node 1, which leads at first, to node 2.
 fn heartbeat(play: &Play) -> Envelope {
@@ -180,4 +188,23 @@ fn a_spare_follower_gets_a_ticks_entries_at_once_and_stands_in_within_a_tick() {
     assert_eq!(play.step("sleep 50"), ["A write: done"]);
     assert_eq!(play.step("A write x:7"), ["A write: done"]);
     play.cluster.assert_agreement();
+}
+
+/// With one voter left, raft confirms a leader's reads without asking, even if that voter is another node.
+#[test]
+fn a_leader_that_inherits_its_own_removal_never_serves() {
+    let removal = ConfChange { change_type: ConfChangeType::RemoveNode, node_id: 1, ..ConfChange::default() };
+    let data = removal.write_to_bytes().unwrap().into();
+    let entry = Entry { entry_type: EntryType::EntryConfChange, index: 2, term: 1, data, ..Entry::default() };
+    let stored = || Stored { entries: vec![entry.clone()], ..founding(1..=2, State::default().encode()) };
+    let mut cluster = Cluster::on(Limits::default(), stored, 0);
+    for _ in 0..1000 {
+        cluster.tick();
+        let raft = cluster.nodes[0].view().raft;
+        if raft.voters == [2] {
+            assert_eq!(raft.leader, Some(1), "node 1 was to win the first election");
+            return assert!(!cluster.nodes[0].is_serving());
+        }
+    }
+    panic!("the removal was never applied");
 }
