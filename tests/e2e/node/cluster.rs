@@ -242,8 +242,12 @@ async fn a_live_leader_is_replaced_with_its_transactions_open() {
 
 #[tokio::test]
 async fn another_clusters_folder_is_refused() {
-    let ((mut ours, mut client), (mut theirs, _)) = (start(3, &[]).await, start(3, &[]).await);
-    await_all_caught_up(theirs.http_address(0), 3).await;
+    let ((mut ours, mut client), (mut theirs, mut other)) = (start(3, &[]).await, start(3, &[]).await);
+    // With a follower down, these entries must reach the third node's disk, and tell it what is committed.
+    let follower = (theirs.leader().await + 1) % 2;
+    theirs.kill(follower);
+    other.transact([1]).await;
+    other.transact([2]).await;
     (0..3).for_each(|node| theirs.kill(node));
     ours.kill(2);
     fs::remove_dir_all(ours.data_dir(2)).unwrap();
